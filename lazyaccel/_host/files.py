@@ -1,0 +1,107 @@
+"""Reads the machine's /proc/driver, /sys, /dev and /etc, under LAZYACCEL_ROOT when it is set.
+
+A file that is missing or unreadable is an answer. Running out of descriptors or memory is not:
+that raises OSError, so that nobody caches "no GPU" because of it. No device node is ever opened.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from .cache import ROOT_VARIABLE
+
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+# Non-blocking, so that a FIFO in a file's place cannot hang a query.
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)
+_SIZE_LIMIT = 1 << 16
+_CONTAINER_MARKS = (
+    "/.dockerenv",
+    "/run/.containerenv",
+    "/run/secrets/kubernetes.io",
+    "/.singularity.d",
+)
+
+
+def root() -> str:
+    """The folder that stands for `/`, or "" on the real machine."""
+    return os.environ.get(ROOT_VARIABLE, "")
+
+
+def read(path: str) -> str | None:
+    """A machine file's text without surrounding space, or None."""
+    return read_real(root() + path)
+
+
+def read_real(path: str) -> str | None:
+    """Like `read`, for what stays real under a root, such as an installed package's file."""
+    try:
+        descriptor = os.open(path, _READ_FLAGS)
+        try:
+            return os.read(descriptor, _SIZE_LIMIT).decode(errors="replace").strip()
+        finally:
+            os.close(descriptor)
+    except (OSError, ValueError) as error:
+        _raise_if_out_of_resources(error)
+        return None
+
+
+def read_int(path: str, base: int = 10) -> int | None:
+    """A machine file that holds one integer, or None."""
+    try:
+        return int(read(path) or "", base)
+    except ValueError:
+        return None
+
+
+def names(path: str) -> list[str]:
+    """The sorted entries of a machine folder; none if it cannot be listed."""
+    return names_real(root() + path)
+
+
+def names_real(path: str) -> list[str]:
+    """Like `names`, for what stays real under a root."""
+    try:
+        return sorted(os.listdir(path))
+    except (OSError, ValueError) as error:
+        _raise_if_out_of_resources(error)
+        return []
+
+
+def numbered(path: str, prefix: str = "") -> list[int]:
+    """Each N for which a machine folder holds `<prefix>N`, in numeric order."""
+    found = (number(name[len(prefix) :]) for name in names(path) if name.startswith(prefix))
+    return sorted({n for n in found if n is not None})
+
+
+def number(text: str) -> int | None:
+    """Plain decimal digits as an integer. `int` alone takes "²", "1_0" and more."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= 20 else None
+
+
+def link_name(path: str) -> str | None:
+    """The last part of a link's target, such as a device's driver, or None."""
+    try:
+        return os.path.basename(os.readlink(root() + path))
+    except (OSError, ValueError):
+        return None
+
+
+def exists(path: str) -> bool:
+    """Whether the machine has this path."""
+    return os.path.exists(root() + path)
+
+
+def can_use(node: str) -> bool:
+    """Whether this process may open a device node. Asking for both modes consults its cgroup."""
+    return os.access(root() + node, os.R_OK | os.W_OK)
+
+
+def in_container() -> bool:
+    """Whether a container engine has left its mark."""
+    return any(map(exists, _CONTAINER_MARKS))
+
+
+def _raise_if_out_of_resources(error: Exception) -> None:
+    if isinstance(error, OSError) and error.errno in _OUT_OF_RESOURCES:
+        raise error

@@ -1,0 +1,77 @@
+"""Finds installed packages as `import` would, without importing them."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import files
+from .cache import cached
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+
+
+def is_installed(name: str) -> bool:
+    """Whether `import name` would find a top-level module or package."""
+    spec = _find(name)
+    # A bare folder of that name, such as a data folder, is an empty namespace package.
+    return spec is not None and (
+        spec.has_location or any(map(_holds_code, spec.submodule_search_locations or ()))
+    )
+
+
+def folders(name: str) -> list[str]:
+    """Where a top-level package's files lie: several places for some editable installs."""
+    spec = _find(name)
+    return list(spec.submodule_search_locations or ()) if spec else []
+
+
+def read(name: str, path: str) -> str:
+    """The text of a file inside a package, or ""."""
+    texts = (files.read_real(f"{folder}/{path}") for folder in folders(name))
+    return next(filter(None, texts), "")
+
+
+def entries(name: str, path: str = "") -> list[str]:
+    """The names in a folder inside a package."""
+    return [entry for folder in folders(name) for entry in files.names_real(f"{folder}/{path}")]
+
+
+def distributions_beside(name: str) -> list[str]:
+    """The distributions installed in the same place as a package, as `cupy_cuda12x-14.3.0`."""
+    return [
+        entry.removesuffix(".dist-info").lower()
+        for folder in folders(name)
+        for entry in files.names_real(os.path.dirname(folder))
+        if entry.endswith(".dist-info")
+    ]
+
+
+def _holds_code(folder: str) -> bool:
+    return any(
+        entry.endswith((".py", ".so", ".pyd")) or os.path.exists(f"{folder}/{entry}/__init__.py")
+        for entry in files.names_real(folder)
+    )
+
+
+@cached
+def _find(name: str) -> ModuleSpec | None:
+    # What importlib.util.find_spec does, without the milliseconds that it takes to import.
+    if name in sys.modules:
+        module = sys.modules[name]
+        if module is None:
+            return None
+        # Not getattr: that would make a lazily loaded module run.
+        spec: ModuleSpec | None = object.__getattribute__(module, "__dict__").get("__spec__")
+        if spec is not None:
+            return spec
+    for finder in sys.meta_path:
+        try:
+            spec = finder.find_spec(name, None)
+        except (ImportError, AttributeError):  # a blocker, or a finder from before find_spec
+            continue
+        if spec is not None:
+            return spec
+    return None

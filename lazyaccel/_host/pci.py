@@ -1,0 +1,47 @@
+"""The PCI bus as sysfs shows it. None of these files wakes a suspended device."""
+
+from __future__ import annotations
+
+from . import files
+from .cache import cached
+
+DEVICES = "/sys/bus/pci/devices"
+_DISPLAY_CLASS = 0x03
+
+
+def from_vendor(vendor: int) -> list[str]:
+    """The addresses of a vendor's functions, in bus order."""
+    return [address for address, found in _vendors().items() if found == vendor]
+
+
+def device_id(address: str) -> int | None:
+    return files.read_int(f"{DEVICES}/{address}/device", 16)
+
+
+def driver(address: str) -> str | None:
+    return files.link_name(f"{DEVICES}/{address}/driver")
+
+
+def is_display(address: str) -> bool:
+    """Whether a function is a GPU rather than, say, its audio device or a bridge."""
+    return (files.read_int(f"{DEVICES}/{address}/class", 16) or 0) >> 16 == _DISPLAY_CLASS
+
+
+def is_suspended(address: str) -> bool:
+    return files.read(f"{DEVICES}/{address}/power/runtime_status") in ("suspended", "suspending")
+
+
+def numa_node(address: str) -> int | None:
+    # The kernel writes -1 for "none", which is no plain number.
+    return files.number(files.read(f"{DEVICES}/{address}/numa_node") or "")
+
+
+def bus_order(address: str) -> tuple[int, str]:
+    """A sort key. The domain, alone of the fields, can be longer than its usual width."""
+    return len(address), address
+
+
+@cached
+def _vendors() -> dict[str, int | None]:
+    addresses = sorted(files.names(DEVICES), key=bus_order)
+    return {address: files.read_int(f"{DEVICES}/{address}/vendor", 16) for address in addresses}

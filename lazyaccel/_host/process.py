@@ -1,0 +1,146 @@
+"""Looks at a running process, usually this one, without changing it."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import no_fork
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from ctypes import CDLL
+    from typing import Any
+
+_FORKED_WITHOUT_EXEC = 0x40  # the kernel's PF_FORKNOEXEC
+
+
+class Process:
+    """One look at a process, shared by all backends: each list is read at most once.
+
+    What cannot be read raises OSError, which the tracker reports as "cannot tell".
+    """
+
+    def __init__(self, pid: int | None = None, *, fork_was_seen: bool = False) -> None:
+        self._fork_was_seen = fork_was_seen
+        self._folder = f"/proc/{pid or 'self'}"
+        self._own = pid is None
+        self._maps: str | None = None
+        self._libraries: dict[str, str] | None = None
+        self._open_files: set[str] | None = None
+
+    def libraries(self, *prefixes: str) -> list[str]:
+        """The paths of the loaded libraries whose file names start with one of `prefixes`."""
+        if self._libraries is None:
+            paths = self._library_paths()
+            self._libraries = {path: os.path.basename(path) for path in paths}
+        return [path for path, name in self._libraries.items() if name.startswith(prefixes)]
+
+    def handle(self, path: str) -> CDLL | None:
+        """A handle on a library that is already loaded here. It never loads one."""
+        with no_fork:
+            from . import loader
+        return loader.already_loaded(path)
+
+    def open_files(self) -> set[str]:
+        """What the descriptors point to, such as "/dev/kfd". Empty except on Linux."""
+        if self._open_files is None:
+            found = set()
+            for descriptor in self._list("fd"):
+                try:
+                    found.add(os.readlink(f"{self._folder}/fd/{descriptor}"))
+                except FileNotFoundError:  # closed meanwhile, as the listing's own always is
+                    pass
+            self._open_files = found
+        return self._open_files
+
+    def thread_names(self) -> Iterator[str]:
+        """The kernel's name for each thread. Empty except on Linux."""
+        return (text for _, text in self._thread_files("comm"))
+
+    def waits_inside(self, path: str) -> bool:
+        """Whether a thread sleeps on a lock in a library's own data, as an idle worker does."""
+        spans = self._spans(path)
+        # A worker that has only just been created is still on its way to that lock.
+        for _ in range(20):
+            busy = False
+            for thread, call in self._thread_files("syscall"):
+                # "202 0x7faa828a8060 0x189 ...": the call's number, then its arguments.
+                words = call.split()
+                if len(words) > 3 and any(int(words[1], 16) in span for span in spans):
+                    return True
+                busy = busy or (call == "running" and thread not in _python_threads())
+            if not busy:
+                break
+            with no_fork:
+                import time
+            time.sleep(0.002)
+        return False
+
+    def flag(self, module: str, *attributes: str) -> Any:
+        """An attribute of a module that is already imported here, or None. It imports nothing."""
+        value: Any = sys.modules.get(module) if self._own else None
+        for attribute in attributes:
+            try:  # Not getattr: a lazy module would answer by importing.
+                value = object.__getattribute__(value, "__dict__").get(attribute)
+            except AttributeError:
+                return None
+        return value
+
+    def forked_from(self) -> Process | None:
+        """The parent, if it forked this process unseen by lazyaccel, with no exec since."""
+        if self._fork_was_seen or sys.platform != "linux":
+            return None
+        # "4047 (python) R 3921 3921 1477 0 -1 4194368 ...": the name can hold anything.
+        fields = _read(f"{self._folder}/stat").rpartition(")")[2].split()
+        return Process(int(fields[1]) or 1) if int(fields[6]) & _FORKED_WITHOUT_EXEC else None
+
+    def _library_paths(self) -> set[str]:
+        try:
+            lines = self._read_maps().split("\n")
+        except OSError:
+            if not self._own:
+                raise
+            with no_fork:
+                from . import loader
+            return set(loader.loaded_paths())
+        # "7f0a...-7f0b... r-xp 00026000 fe:00 1234    /usr/lib/libc.so.6"
+        code = (line for line in lines if "xp " in line and "/" in line)
+        return {line[line.index("/") :].removesuffix(" (deleted)") for line in code}
+
+    def _read_maps(self) -> str:
+        if self._maps is None:
+            self._maps = _read(f"{self._folder}/maps")
+        return self._maps
+
+    def _spans(self, path: str) -> list[range]:
+        spans, follows = [], False
+        for line in self._read_maps().split("\n") if sys.platform == "linux" else ():
+            # A library's zero-filled data is the nameless mapping that comes after its own.
+            if path in line or (follows and len(line.split()) == 5):
+                start, _, end = line.partition(" ")[0].partition("-")
+                spans.append(range(int(start, 16), int(end, 16)))
+            follows = path in line
+        return spans
+
+    def _list(self, folder: str) -> list[str]:
+        return os.listdir(f"{self._folder}/{folder}") if sys.platform == "linux" else []
+
+    def _thread_files(self, name: str) -> Iterator[tuple[int, str]]:
+        for thread in self._list("task"):
+            try:
+                yield int(thread), _read(f"{self._folder}/task/{thread}/{name}").strip()
+            except (FileNotFoundError, ProcessLookupError):  # it has ended
+                continue
+
+
+def _python_threads() -> set[int | None]:
+    with no_fork:
+        import threading
+    return {threading.get_native_id(), *(thread.native_id for thread in threading.enumerate())}
+
+
+def _read(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return os.fsdecode(file.read())
