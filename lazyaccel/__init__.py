@@ -1,0 +1,132 @@
+"""Find the accelerator without starting its runtime, and know whether it is safe to fork."""
+
+from . import _fork_hooks as _fork_hooks
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._backends import Backend
+    from ._detect import (
+        current,
+        device_count,
+        device_type,
+        devices,
+        dist_backend,
+        is_available,
+        is_built,
+        probe,
+        refresh,
+    )
+    from ._errors import (
+        AlreadyInitializedError,
+        ForbiddenInitError,
+        InitCallbackError,
+        InitError,
+        LazyAccelError,
+        NoAcceleratorError,
+        PoisonedForkError,
+        UnsafeForkError,
+        UnsafeForkWarning,
+    )
+    from ._fork import (
+        fork_hazards,
+        in_bad_fork,
+        is_fork_safe,
+        is_initialized,
+        on_unsafe_fork,
+        require_fork_safe,
+        safe_start_method,
+    )
+    from ._host.process import Process
+    from ._init import init, on_init
+    from ._records import Device, Hazard, Inventory, Probe, Sign
+    from ._registry import backends
+
+__all__ = [
+    "AlreadyInitializedError",
+    "Backend",
+    "Device",
+    "ForbiddenInitError",
+    "Hazard",
+    "InitCallbackError",
+    "InitError",
+    "Inventory",
+    "LazyAccelError",
+    "NoAcceleratorError",
+    "PoisonedForkError",
+    "Probe",
+    "Process",
+    "Sign",
+    "UnsafeForkError",
+    "UnsafeForkWarning",
+    "backends",
+    "current",
+    "device_count",
+    "device_type",
+    "devices",
+    "dist_backend",
+    "fork_hazards",
+    "in_bad_fork",
+    "init",
+    "is_available",
+    "is_built",
+    "is_fork_safe",
+    "is_initialized",
+    "on_init",
+    "on_unsafe_fork",
+    "probe",
+    "refresh",
+    "require_fork_safe",
+    "safe_start_method",
+]
+
+# Each module is imported when one of its names is first used.
+_MODULES = {
+    "Backend": "_backends",
+    "current": "_detect",
+    "device_count": "_detect",
+    "device_type": "_detect",
+    "devices": "_detect",
+    "dist_backend": "_detect",
+    "is_available": "_detect",
+    "is_built": "_detect",
+    "probe": "_detect",
+    "refresh": "_detect",
+    "AlreadyInitializedError": "_errors",
+    "ForbiddenInitError": "_errors",
+    "InitCallbackError": "_errors",
+    "InitError": "_errors",
+    "LazyAccelError": "_errors",
+    "NoAcceleratorError": "_errors",
+    "PoisonedForkError": "_errors",
+    "UnsafeForkError": "_errors",
+    "UnsafeForkWarning": "_errors",
+    "fork_hazards": "_fork",
+    "in_bad_fork": "_fork",
+    "is_fork_safe": "_fork",
+    "is_initialized": "_fork",
+    "on_unsafe_fork": "_fork",
+    "require_fork_safe": "_fork",
+    "safe_start_method": "_fork",
+    "Process": "_host.process",
+    "init": "_init",
+    "on_init": "_init",
+    "Device": "_records",
+    "Hazard": "_records",
+    "Inventory": "_records",
+    "Probe": "_records",
+    "Sign": "_records",
+    "backends": "_registry",
+}
+
+if not TYPE_CHECKING:  # Checkers would take any misspelt name for a lazy one.
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with _fork_hooks.no_fork:
+            module = __import__(_MODULES[name], globals(), fromlist=[name], level=1)
+        value = globals()[name] = getattr(module, name)
+        return value
+
+    def __dir__() -> list[str]:
+        return list(__all__)

@@ -1,0 +1,131 @@
+"""The questions that start NVML or the driver. They run only in a disposable child."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any
+from uuid import UUID
+
+from ..._host import files
+from ..._host.process import Process
+
+_LIBRARY_NOT_FOUND = 12
+_STATE_OF_ERROR = {4: "denied", 9: "no-driver", _LIBRARY_NOT_FOUND: "unknown"}
+_NOT_THIS_MACHINE = "the driver here is the host's, not that of LAZYACCEL_ROOT"
+
+
+def ask_nvml() -> dict[str, Any]:
+    try:
+        import pynvml
+    except ImportError as error:
+        return {"error": f"nvidia-ml-py cannot be imported ({error})"}
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        return {
+            "error": f"NVML says: {error}",
+            "state": _STATE_OF_ERROR.get(error.value, "broken"),
+            "library_missing": error.value == _LIBRARY_NOT_FOUND,
+        }
+    if _reached_past_the_root():
+        return {"error": _NOT_THIS_MACHINE}
+    gpus, unreachable = [], []
+    for index in range(count):
+        try:
+            gpus.append(_describe_gpu(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index)))
+        except pynvml.NVMLError as error:
+            unreachable.append(str(error))
+    version = _optional(lambda: pynvml.nvmlSystemGetDriverVersion())
+    return {"driver_version": version, "gpus": gpus, "unreachable": unreachable}
+
+
+def ask_driver() -> list[dict[str, Any]]:
+    """The devices as the driver numbers them. Through ctypes, so that it needs no extra."""
+    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    count, device = ctypes.c_int(), ctypes.c_int()
+    if code := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        raise RuntimeError(f"cuInit failed with error {code}")
+    if _reached_past_the_root():
+        raise RuntimeError(_NOT_THIS_MACHINE)
+
+    def read(function: str) -> bytes | None:
+        buffer = ctypes.create_string_buffer(256)
+        size = [] if "Uuid" in function else [len(buffer)]
+        call = getattr(driver, function, None)
+        return buffer.raw if call and call(buffer, *size, device) == 0 else None
+
+    def text(function: str) -> str | None:
+        return (read(function) or b"").partition(b"\0")[0].decode(errors="replace") or None
+
+    found = []
+    for index in range(count.value):
+        if code := driver.cuDeviceGet(ctypes.byref(device), index):
+            raise RuntimeError(f"cuDeviceGet({index}) failed with error {code}")
+        uuid = read("cuDeviceGetUuid_v2") or read("cuDeviceGetUuid")
+        found.append(
+            {
+                "name": text("cuDeviceGetName"),
+                "uuid": f"GPU-{UUID(bytes=uuid[:16])}" if uuid else None,
+                "pci_address": _kernel_spelling(text("cuDeviceGetPCIBusId")),
+            }
+        )
+    return found
+
+
+def _describe_gpu(nvml: Any, gpu: Any) -> dict[str, Any]:
+    instances = None
+    if _optional(lambda: nvml.nvmlDeviceGetMigMode(gpu)[0]):
+        slots = range(_optional(lambda: nvml.nvmlDeviceGetMaxMigDeviceCount(gpu)) or 0)
+        handles = (_optional(nvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, n) for n in slots)
+        instances = [_describe_instance(nvml, handle) for handle in handles if handle is not None]
+    return {
+        **_identify(nvml, gpu),
+        "pci_address": _kernel_spelling(_optional(lambda: nvml.nvmlDeviceGetPciInfo(gpu).busId)),
+        "minor": _optional(lambda: nvml.nvmlDeviceGetMinorNumber(gpu)),
+        "capability": _optional(lambda: nvml.nvmlDeviceGetCudaComputeCapability(gpu)),
+        "instances": instances,
+    }
+
+
+def _describe_instance(nvml: Any, instance: Any) -> dict[str, Any]:
+    return {
+        **_identify(nvml, instance),
+        "gpu_instance": _optional(lambda: nvml.nvmlDeviceGetGpuInstanceId(instance)),
+        "compute_instance": _optional(lambda: nvml.nvmlDeviceGetComputeInstanceId(instance)),
+    }
+
+
+def _identify(nvml: Any, handle: Any) -> dict[str, Any]:
+    uuid = _optional(lambda: nvml.nvmlDeviceGetUUID(handle))
+    if uuid and not uuid.startswith(("GPU-", "MIG-")):  # a Jetson's
+        uuid = f"GPU-{uuid}"
+    return {
+        "name": _optional(lambda: nvml.nvmlDeviceGetName(handle)),
+        "uuid": uuid,
+        "memory": _optional(lambda: nvml.nvmlDeviceGetMemoryInfo(handle).total),
+    }
+
+
+def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
+    """One field. Besides NVML's errors, old bindings lack calls and some names fail to decode."""
+    try:
+        value = query(*arguments)
+        return value.decode() if isinstance(value, bytes) else value
+    except Exception:
+        return None
+
+
+def _kernel_spelling(bus_id: str | None) -> str | None:
+    """Turn 00000000:3B:00.0 into 0000:3b:00.0."""
+    domain, _, rest = (bus_id or "").lower().partition(":")
+    return f"{domain.lstrip('0'):0>4}:{rest}" if rest else None
+
+
+def _reached_past_the_root() -> bool:
+    """Whether a simulated machine's question was answered by real hardware."""
+    if not files.root():
+        return False
+    return sys.platform != "linux" or bool({"/dev/nvidiactl", "/dev/dxg"} & Process().open_files())

@@ -1,0 +1,104 @@
+"""Turns what NVML said in a child into GPUs."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from ..._host import files, pci
+from ..._host.ask import Answer, ask
+from ..._host.cache import cached
+from ..._records import Device, Inventory
+from ._scan import Gpu, Instance, available
+
+_WINDOWS_LIBRARIES = (
+    r"%WINDIR%\System32\nvml.dll",
+    r"%ProgramFiles%\NVIDIA Corporation\NVSMI\nvml.dll",
+)
+
+
+def scan(version: str | None, why: str) -> Inventory:
+    """The GPUs according to NVML. `why` says what the files could not settle."""
+    answer = _answer()
+    if answer.failure:
+        return Inventory("broken", f"{why}, and the NVML child {answer.failure}", (), version)
+    if error := answer.value.get("error"):
+        state = answer.value.get("state", "unknown")
+        return Inventory(state, f"{why}, and {error}", (), version)
+    version = version or answer.value["driver_version"]
+    if gpus := _gpus():
+        return available(gpus, version)
+    if answer.value["unreachable"]:
+        reason = f"NVML cannot reach any GPU: {answer.value['unreachable'][0]}"
+        return Inventory("denied" if "Permission" in reason else "broken", reason, (), version)
+    return Inventory("absent", "NVML finds no GPU", (), version)
+
+
+def scan_without_files() -> Inventory:
+    """The GPUs of Windows or WSL2, where the driver brings NVML: no library means no driver."""
+    absent = Inventory("absent", "NVIDIA's Windows driver is not installed")
+    if sys.platform == "win32" and not files.root():
+        if not any(os.path.exists(os.path.expandvars(path)) for path in _WINDOWS_LIBRARIES):
+            return absent
+    elif (_answer().value or {}).get("library_missing"):
+        return absent
+    return scan(None, "no file lists the GPUs here")
+
+
+def fill_in(gpus: list[Gpu]) -> list[Gpu]:
+    """Add what NVML knows to each GPU. If it fails, the files' account stands."""
+    known = _gpus()
+    filled = []
+    for gpu in gpus:
+        match = next((other for other in known if _is_same(gpu, other)), None)
+        if match is None and len(gpus) == len(known) == 1 and not gpu.device.pci_address:
+            match = known[0]  # A Jetson's GPU has no address to match by.
+        fields = {k: v for k, v in vars(match.device).items() if v is not None} if match else {}
+        filled.append(gpu.replace(device=gpu.device.replace(**fields)))
+    if all(gpu.device.pci_address for gpu in filled):
+        filled.sort(key=_bus_order)
+    return filled
+
+
+def _is_same(gpu: Gpu, other: Gpu) -> bool:
+    for ours, theirs in (
+        (gpu.device.uuid, other.device.uuid),
+        (gpu.device.pci_address, other.device.pci_address),
+        (gpu.minor, other.minor),
+    ):
+        if ours is not None and theirs is not None:
+            return ours == theirs
+    return False
+
+
+@cached
+def _answer() -> Answer:
+    return ask(f"{__package__}._in_child:ask_nvml")
+
+
+def _gpus() -> list[Gpu]:
+    return sorted(map(_as_gpu, (_answer().value or {}).get("gpus", ())), key=_bus_order)
+
+
+def _bus_order(gpu: Gpu) -> tuple[int, str]:
+    return pci.bus_order(gpu.device.pci_address or "")
+
+
+def _as_gpu(entry: dict[str, Any]) -> Gpu:
+    capability = entry["capability"] and tuple(entry["capability"])
+    device = Device(
+        "cuda",
+        pci_address=entry["pci_address"],
+        arch="sm_{}{}".format(*capability) if capability else None,
+        capability=capability,
+    )
+
+    def named(source: dict[str, Any]) -> Device:
+        return device.replace(name=source["name"], uuid=source["uuid"], memory=source["memory"])
+
+    instances = entry["instances"] and [
+        Instance(named(each), each["gpu_instance"], each["compute_instance"])
+        for each in entry["instances"]
+    ]
+    return Gpu(named(entry), entry["minor"], None if instances is None else tuple(instances))

@@ -1,0 +1,52 @@
+"""The command line: parsing and printing, with no logic of its own.
+
+Each module in `commands` is a subcommand. Its docstring is the help, `configure(parser)` adds
+its arguments, and `run(arguments)` returns the exit code: 0 yes, 1 no, 2 could not tell.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from .._errors import LazyAccelError
+from . import _report, commands
+from ._output import add_json_option, complain
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        code: int = arguments.run(arguments)
+        if sys.stdout:
+            sys.stdout.flush()
+    except (LazyAccelError, ValueError) as error:
+        complain(str(error))
+        return 2
+    except BrokenPipeError:  # as under `| head`; Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 2
+    return code
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lazyaccel",
+        description="Report this machine's accelerators without starting any of them.",
+    )
+    add_json_option(parser)
+    parser.set_defaults(run=_report.run, json=False)
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for found in pkgutil.iter_modules(commands.__path__):
+        command = import_module(f"{commands.__name__}.{found.name}")
+        summary = (command.__doc__ or "").partition("\n")[0]
+        subparser = subparsers.add_parser(
+            found.name.replace("_", "-"), help=summary, description=command.__doc__
+        )
+        command.configure(subparser)
+        subparser.set_defaults(run=command.run)
+    return parser

@@ -1,0 +1,1 @@
+"""One module for each subcommand. Each imports its machinery only when it runs."""
