@@ -1,0 +1,142 @@
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lazyaccel
+from support.machine import Machine
+
+SUPPORT = Path(__file__).parent / "support"
+AFFECTS_ANSWERS = re.compile(
+    r"VISIBLE|^(LAZYACCEL|CUDA|HSA|ZE|ONEAPI|NEURON|OCL|OPENCL|POCL|SLURM|OMPI|PMI)_(?!TEST_)|RANK"
+)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not list(Path("/dev").glob("nvidia[0-9]*")):
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate(monkeypatch, tmp_path_factory):
+    for name in filter(AFFECTS_ANSWERS.search, list(os.environ)):
+        monkeypatch.delenv(name)
+    # The real cuInit would otherwise connect to whatever MPS daemon the machine has.
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path_factory.mktemp("mps")))
+    lazyaccel.refresh()
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """An empty machine, which this process and its children now take for the real one."""
+    made = Machine(tmp_path / "root")
+    monkeypatch.setenv("LAZYACCEL_ROOT", str(made.root))
+    return made
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Put files, given as {path: text}, where this process and its children import from."""
+    site = Machine(tmp_path / "site")
+    monkeypatch.syspath_prepend(site.root)
+    monkeypatch.setenv("PYTHONPATH", str(site.root), prepend=os.pathsep)
+
+    def write(files):
+        for path, text in files.items():
+            site.write(path, text)
+        importlib.invalidate_caches()
+        lazyaccel.refresh()
+        return site.root
+
+    return write
+
+
+def needs(module):
+    if importlib.util.find_spec(module) is None:
+        pytest.skip(f"needs {module}")
+
+
+def compile_stand_in(tmp_path_factory, source, soname):
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("needs Linux and a C compiler")
+    folder = tmp_path_factory.mktemp("stand-in")
+    options = ["-shared", "-fPIC", "-pthread", f"-Wl,-soname,{soname},-z,nodelete"]
+    subprocess.run(["cc", *options, SUPPORT / source, "-o", folder / soname, "-ldl"], check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def stand_in_cuda_folder(tmp_path_factory):
+    return compile_stand_in(tmp_path_factory, "libcuda.c", "libcuda.so.1")
+
+
+@pytest.fixture(scope="session")
+def stand_in_nvml_folder(tmp_path_factory):
+    return compile_stand_in(tmp_path_factory, "nvml.c", "libnvidia-ml.so.1")
+
+
+@pytest.fixture
+def stand_in_cuda(stand_in_cuda_folder, monkeypatch):
+    """Children load support/libcuda.c as their driver."""
+    needs("cuda")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_in_cuda_folder), prepend=":")
+
+
+@pytest.fixture
+def stand_in_nvml(stand_in_nvml_folder, monkeypatch):
+    """Children load support/nvml.c as their NVML."""
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_in_nvml_folder), prepend=":")
+
+
+@pytest.fixture
+def stand_in_calls(tmp_path, monkeypatch):
+    """A function that lists the stand-ins' cuInit and nvmlInit calls so far, in any process."""
+    log = tmp_path / "calls"
+    log.touch()
+    monkeypatch.setenv("STAND_IN_LOG", str(log))
+    return lambda: log.read_text().split()
+
+
+@pytest.fixture(params=["12.9.1", "13.2.0"])
+def real_libcuda(request, monkeypatch):
+    """Children load NVIDIA's own libcuda, whose cuInit fails for want of a kernel driver."""
+    needs("cuda")
+    home = os.environ.get("LAZYACCEL_TEST_CUDA_COMPAT")
+    folder = Path(home or "", f"compat-{request.param}", "cuda-compat")
+    if not home or not folder.is_dir():
+        pytest.skip(f"needs cuda-compat {request.param} in LAZYACCEL_TEST_CUDA_COMPAT; see .ci/run")
+    if os.path.exists("/proc/driver/nvidia"):
+        pytest.skip("needs a machine without an NVIDIA driver")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(folder), prepend=":")
+    return folder
+
+
+@pytest.fixture
+def pocl(tmp_path, monkeypatch):
+    """The only OpenCL driver that children find is the PoCL inside the pyopencl wheel."""
+    needs("pyopencl")
+    if not (Path(importlib.util.find_spec("pyopencl").origin).parent / ".libs/pocl.icd").exists():
+        pytest.skip("needs pyopencl[pocl]")
+    (tmp_path / "vendors").mkdir()
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path / "vendors"))
+    return tmp_path / "vendors"
+
+
+@pytest.fixture
+def debian_pocl():
+    """The ICD file of Debian's PoCL."""
+    needs("pyopencl")
+    if not (icd := Path("/etc/OpenCL/vendors/pocl.icd")).exists():
+        pytest.skip("needs Debian's pocl-opencl-icd")
+    return icd
+
+
+@pytest.fixture
+def torch():
+    """Children can import the real torch."""
+    needs("torch")

@@ -1,0 +1,1 @@
+"""What the tests share: simulated machines, stand-in drivers and fresh processes."""

@@ -1,0 +1,78 @@
+"""Lays out a machine's files under a folder, for LAZYACCEL_ROOT."""
+
+import uuid
+
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def gpu_uuid(number):
+    return f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, str(number))}"
+
+
+def gpu_address(number):
+    return f"0000:{0x10 + number:02x}:00.0"
+
+
+class Machine:
+    def __init__(self, root):
+        self.root = root
+        root.mkdir(exist_ok=True)
+
+    def write(self, path, text=""):
+        file = self.root / path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return file
+
+    def link(self, path, target):
+        (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / path).symlink_to(target)
+
+    def remove(self, *paths):
+        for path in paths:
+            (self.root / path).unlink()
+
+    def deny(self, *paths):
+        """Root ignores this, so ask about such a machine through `support.running`."""
+        for path in paths:
+            (self.root / path).chmod(0)
+
+    def pci(self, address, vendor, device, pci_class=0x030200, driver=None, numa_node=-1):
+        folder = f"sys/bus/pci/devices/{address}"
+        self.write(f"{folder}/vendor", f"{vendor:#06x}\n")
+        self.write(f"{folder}/device", f"{device:#06x}\n")
+        self.write(f"{folder}/class", f"{pci_class:#08x}\n")
+        self.write(f"{folder}/numa_node", f"{numa_node}\n")
+        self.write(f"{folder}/power/runtime_status", "active\n")
+        if driver:
+            self.link(f"{folder}/driver", f"../../drivers/{driver}")
+        return folder
+
+    def nvidia(self, models=8, *, version="580.65.06", minors=None, makes_nodes=True):
+        """An NVIDIA driver with a number of H100s, or with one GPU for each name in a list."""
+        models = [H100] * models if isinstance(models, int) else models
+        self.write("sys/module/nvidia/version", f"{version}\n")
+        self.write(
+            "proc/driver/nvidia/version",
+            f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {version}  Mon Jan  5 2026\n"
+            "GCC version:  gcc version 12.2.0\n",
+        )
+        self.write("proc/driver/nvidia/params", f"ModifyDeviceFiles: {int(makes_nodes)}\n")
+        self.write("dev/nvidiactl")
+        self.write("dev/nvidia-uvm")
+        for number, model in enumerate(models):
+            address, minor = gpu_address(number), minors[number] if minors else number
+            device = 0x2330 + models.index(model)
+            self.pci(address, 0x10DE, device, driver="nvidia", numa_node=2 * number // len(models))
+            self.write(f"dev/nvidia{minor}")
+            self.write(
+                f"proc/driver/nvidia/gpus/{address}/information",
+                f"Model: \t\t {model}\nIRQ:   \t\t 16\nGPU UUID: \t {gpu_uuid(number)}\n"
+                f"Bus Location: \t {address}\nDevice Minor: \t {minor}\nGPU Excluded:\t No\n",
+            )
+        return self
+
+    def edit_gpu(self, number, old, new):
+        file = self.root / f"proc/driver/nvidia/gpus/{gpu_address(number)}/information"
+        assert old in file.read_text()
+        file.write_text(file.read_text().replace(old, new))
