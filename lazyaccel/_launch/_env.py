@@ -1,0 +1,58 @@
+"""Deals the visible devices out to ranks."""
+
+from __future__ import annotations
+
+import operator
+
+from .. import _registry
+from .._detect import default_backend
+from .._errors import LazyAccelError
+
+
+def worker_env(
+    rank: int, *, backend: str | None = None, per_worker: int = 1, share: bool = False
+) -> dict[str, str]:
+    """The variables that leave a worker only its own devices. Nothing is changed here.
+
+    Rank 0 gets the first `per_worker` of the devices that this process can see, rank 1 the next,
+    and so on. A rank for which none are left is an error, unless `share` lets the ranks wrap
+    around. With no accelerator, or one that has no mask, there is nothing to set.
+    """
+    rank, per_worker = whole("rank", rank, least=0), whole("per_worker", per_worker, least=1)
+    name = default_backend() if backend is None else backend
+    if name is None:
+        return {}
+    found = _registry.inventory(name)
+    if found.state in ("unknown", "broken"):
+        raise LazyAccelError(
+            f"cannot give rank {rank} its own {name} device, because {found.reason}. "
+            "Run `lazyaccel doctor` to see what to do."
+        )
+    visible = found.visible
+    if not visible:
+        return {}
+    workers = len(visible) // per_worker
+    first = rank % max(workers, 1) * per_worker
+    variables = _registry.get(name).restrict(visible[first : first + per_worker])
+    if variables and (workers == 0 or (rank >= workers and not share)):
+        seen = f"{_count(len(visible), f'{name} device')} can be seen"
+        seen += f" ({found.reason})" if found.reason else ""
+        if workers == 0:
+            raise LazyAccelError(f"each worker needs {per_worker} devices, but only {seen}.")
+        raise LazyAccelError(
+            f"no device is left for rank {rank}: {seen}, enough for {_count(workers, 'worker')} "
+            f"with {per_worker} each. Start fewer workers on this node, or let them share devices "
+            "with share=True (`lazyaccel exec --share`)."
+        )
+    return variables
+
+
+def whole(name: str, value: int, *, least: int) -> int:
+    """`value` as a plain int. NumPy's integers pass; a bool, or a variable's text, does not."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
+        raise ValueError(f"{name} must be an integer, {least} or more, not {value!r}")
+    return operator.index(value)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
