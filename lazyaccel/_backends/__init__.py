@@ -6,10 +6,11 @@ from .._records import Inventory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Iterable, Mapping
 
     from .._host.process import Process
     from .._records import Device, Sign
+    from ._finding import Finding
 
 
 class Backend:
@@ -34,6 +35,8 @@ class Backend:
     _last_resort = False
     # The module that can catch the very call that starts the runtime.
     _trap: str | None = None
+    # What doctor advises for "no-driver", "container", "permission" and "not-built".
+    _remedies: Mapping[str, str] = {}
 
     def scan(self, details: bool) -> Inventory:
         """Find the devices that this process may use, ignoring masks. The result is cached.
@@ -67,9 +70,29 @@ class Backend:
         """Why a package built with this toolkit version cannot run on the driver that was found."""
         return None
 
+    def _diagnose(self, inventory: Inventory, toolkits: Mapping[str, str]) -> Iterable[Finding]:
+        """What doctor cannot tell from the state and reason of this unmasked scan.
+
+        `toolkits` has the toolkit version of each package built for it whose files give one.
+        """
+        return ()
+
+    def _is_integrated(self) -> bool:
+        """Whether all its hardware here, usable or not, is part of the processor."""
+        return False
+
     def _runtime_devices(self) -> list[dict[str, str | None]] | None:
         """Start the runtime and list its devices in its own order; None if only a framework can.
 
-        Each has "name", "uuid" and "pci_address". It runs only in a disposable child.
+        Each has "name", "uuid" and "pci_address". It runs only in a disposable child. It raises
+        InitError if the runtime was called and refused, and anything else if it is not there.
         """
         return None
+
+    def _use_runtime(self) -> bool:
+        """Start the runtime and use it, in a disposable child. It raises as `_runtime_devices`.
+
+        True means a use that must break after a bad fork, which listing devices may survive.
+        """
+        self._runtime_devices()
+        return False
