@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
-from ._host import packages
+from ._host import files, packages
 from ._host.cache import cached
 
 TYPE_CHECKING = False
@@ -23,13 +23,28 @@ _NO = ("", "None", "False", "OFF")
 
 def is_built(backend: str, package: str) -> bool:
     """Whether `package`, one of PACKAGES, is installed and was built for `backend`."""
-    return backend in _READERS[package][1] and backend in build_of(package)
+    return backend in possible_backends(package) and backend in build_of(package)
+
+
+def is_installed(package: str) -> bool:
+    """Whether one of PACKAGES is installed, even if it was built for no backend."""
+    return packages.is_installed(module_of(package))
+
+
+def module_of(package: str) -> str:
+    """The name by which one of PACKAGES is imported."""
+    return package.removesuffix("-python")
+
+
+def possible_backends(package: str) -> tuple[str, ...]:
+    """The backends that one of PACKAGES can be built for."""
+    return _READERS[package][1]
 
 
 @cached
 def build_of(package: str) -> Build:
     """The backends that one of PACKAGES was built for, each with its toolkit version or None."""
-    return _READERS[package][0]()
+    return files.machine().recall("builds", package, _READERS[package][0])
 
 
 def _parse_setting(source: str, name: str) -> str | None:
@@ -171,3 +186,4 @@ _READERS: dict[str, tuple[Callable[[], Build], tuple[str, ...]]] = {
     "pyopencl": (_pyopencl, ("opencl",)),
 }
 PACKAGES = tuple(_READERS)
+BINDINGS = ("cuda-python", "pyopencl")  # The other packages are frameworks.

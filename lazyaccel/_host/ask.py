@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._records import Record
+from . import files
 from .channel import Channel
 from .child import Child, ChildError
 from .child_main import resolve
@@ -28,14 +29,19 @@ class Answer(Record):
 def ask(target: str, env: Mapping[str, str | None] | None = None) -> Answer:
     """Call "module:function" in a fresh child, with these changes to the environment.
 
-    The function takes no argument and returns something that JSON can hold.
+    The function takes no argument and returns something that JSON can hold. Under a snapshot or
+    a simulation the answer is the recorded one, and no child starts.
     """
+    return Answer(**files.machine().recall("answers", target, lambda: _ask(target, env)))
+
+
+def _ask(target: str, env: Mapping[str, str | None] | None) -> dict[str, Any]:
     seconds = timeout()
     try:
         with Child(f"{__name__}:_serve", target, env=env) as child:
-            return Answer(**json.loads(child.receive(_ANSWER_LIMIT, seconds)))
+            return dict(json.loads(child.receive(_ANSWER_LIMIT, seconds)))
     except ChildError as error:
-        return Answer(failure=str(error))
+        return {"failure": str(error)}
 
 
 def timeout() -> float:

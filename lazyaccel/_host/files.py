@@ -2,15 +2,27 @@
 
 A file that is missing or unreadable is an answer. Running out of descriptors or memory is not:
 that raises OSError, so that nobody caches "no GPU" because of it. No device node is ever opened.
+
+A root that holds a RECORDING is answered from that one file instead; see `replay`.
 """
 
 from __future__ import annotations
 
 import errno
 import os
+import sys
 
+from . import no_fork
 from .cache import ROOT_VARIABLE
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    Value = TypeVar("Value")
+
+RECORDING = "lazyaccel-recording.json"
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 # Non-blocking, so that a FIFO in a file's place cannot hang a query.
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)
@@ -23,14 +35,65 @@ _CONTAINER_MARKS = (
 )
 
 
+class Machine:
+    """Every kind of question that detection can put, answered from the files under a folder."""
+
+    def __init__(self, top: str) -> None:
+        self.top = top
+        self.platform = "linux" if top else sys.platform
+
+    def read(self, path: str) -> str | None:
+        return read_real(self.top + path)
+
+    def names(self, path: str, prefix: str) -> list[str]:
+        return [name for name in names_real(self.top + path) if name.startswith(prefix)]
+
+    def link_name(self, path: str) -> str | None:
+        try:
+            return os.path.basename(os.readlink(self.top + path))
+        except (OSError, ValueError):
+            return None
+
+    def exists(self, path: str) -> bool:
+        return os.path.exists(self.top + path)
+
+    def can_use(self, node: str) -> bool:
+        return os.access(self.top + node, os.R_OK | os.W_OK)
+
+    def recall(self, section: str, name: str, find_out: Callable[[], Value]) -> Value:
+        """Something that lies in no file under the root, but that a snapshot holds."""
+        return find_out()
+
+
+machines: dict[str, Machine] = {}  # by root
+
+
+def machine() -> Machine:
+    """Whatever answers for the present root."""
+    top = root()
+    if top not in machines:
+        if top and os.path.exists(f"{top}/{RECORDING}"):
+            with no_fork:
+                from .replay import Replay
+            machines[top] = Replay.load(top)
+        else:
+            machines[top] = Machine(top)
+    return machines[top]
+
+
 def root() -> str:
     """The folder that stands for `/`, or "" on the real machine."""
     return os.environ.get(ROOT_VARIABLE, "")
 
 
+def platform() -> str:
+    """The machine's `sys.platform`: a snapshot's own, and "linux" under any other root."""
+    return machine().platform
+
+
 def read(path: str) -> str | None:
     """A machine file's text without surrounding space, or None."""
-    return read_real(root() + path)
+    return machine().read(path)
 
 
 def read_real(path: str) -> str | None:
@@ -54,9 +117,9 @@ def read_int(path: str, base: int = 10) -> int | None:
         return None
 
 
-def names(path: str) -> list[str]:
-    """The sorted entries of a machine folder; none if it cannot be listed."""
-    return names_real(root() + path)
+def names(path: str, prefix: str = "") -> list[str]:
+    """The sorted entries of a machine folder that begin with `prefix`; none if it is unlistable."""
+    return machine().names(path, prefix)
 
 
 def names_real(path: str) -> list[str]:
@@ -70,7 +133,7 @@ def names_real(path: str) -> list[str]:
 
 def numbered(path: str, prefix: str = "") -> list[int]:
     """Each N for which a machine folder holds `<prefix>N`, in numeric order."""
-    found = (number(name[len(prefix) :]) for name in names(path) if name.startswith(prefix))
+    found = (number(name[len(prefix) :]) for name in names(path, prefix))
     return sorted({n for n in found if n is not None})
 
 
@@ -81,20 +144,17 @@ def number(text: str) -> int | None:
 
 def link_name(path: str) -> str | None:
     """The last part of a link's target, such as a device's driver, or None."""
-    try:
-        return os.path.basename(os.readlink(root() + path))
-    except (OSError, ValueError):
-        return None
+    return machine().link_name(path)
 
 
 def exists(path: str) -> bool:
     """Whether the machine has this path."""
-    return os.path.exists(root() + path)
+    return machine().exists(path)
 
 
 def can_use(node: str) -> bool:
     """Whether this process may open a device node. Asking for both modes consults its cgroup."""
-    return os.access(root() + node, os.R_OK | os.W_OK)
+    return machine().can_use(node)
 
 
 def in_container() -> bool:

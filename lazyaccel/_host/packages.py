@@ -15,11 +15,7 @@ if TYPE_CHECKING:
 
 def is_installed(name: str) -> bool:
     """Whether `import name` would find a top-level module or package."""
-    spec = _find(name)
-    # A bare folder of that name, such as a data folder, is an empty namespace package.
-    return spec is not None and (
-        spec.has_location or any(map(_holds_code, spec.submodule_search_locations or ()))
-    )
+    return files.machine().recall("modules", name, lambda: _is_installed(name))
 
 
 def folders(name: str) -> list[str]:
@@ -47,6 +43,14 @@ def distributions_beside(name: str) -> list[str]:
         for entry in files.names_real(os.path.dirname(folder))
         if entry.endswith(".dist-info")
     ]
+
+
+def _is_installed(name: str) -> bool:
+    spec = _find(name)
+    # A bare folder of that name, such as a data folder, is an empty namespace package.
+    return spec is not None and (
+        spec.has_location or any(map(_holds_code, spec.submodule_search_locations or ()))
+    )
 
 
 def _holds_code(folder: str) -> bool:
