@@ -11,7 +11,7 @@ from ._host import cache, no_fork, packages
 from ._records import Inventory
 
 # By priority. Each is a module of _backends with a BACKEND, imported when a question reaches it.
-BUILT_IN = ("cuda", "opencl")
+BUILT_IN = ("cuda", "rocm", "opencl")
 
 _registered: dict[str, Backend] = {}
 

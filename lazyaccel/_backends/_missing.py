@@ -1,0 +1,42 @@
+"""Says why a backend has no device to offer."""
+
+from __future__ import annotations
+
+import sys
+
+from .._host import files, pci
+from .._records import Inventory
+
+
+def denied(node: str) -> Inventory:
+    """The driver has a device, and this process cannot open its node."""
+    if files.exists(node):
+        group = " (the render group usually may)" if node.startswith(_RENDER_GROUP) else ""
+        return Inventory("denied", f"this process may not open {node}{group}")
+    if files.in_container():
+        return Inventory("denied", f"this container was started without {node}")
+    return Inventory("denied", f"the driver is loaded, but there is no {node}")
+
+
+_RENDER_GROUP = ("/dev/kfd", "/dev/dri/")
+
+
+def unusable(what: str, cards: list[str], drivers: tuple[str, ...], node: str) -> Inventory:
+    """No node was found for `cards`, the PCI addresses of this vendor's hardware."""
+    if not cards:
+        return Inventory("absent", f"no {what} was found")
+    if any(pci.driver(card) in drivers for card in cards):
+        return denied(node)
+    where = f"the {what} at {cards[0]}"
+    if driver := pci.driver(cards[0]):
+        return Inventory("no-driver", f"{where} is bound to {driver}, not to {drivers[0]}")
+    return Inventory("no-driver", f"no driver is loaded for {where}")
+
+
+def without_files(what: str) -> Inventory | None:
+    """The answer where a GPU of any vendor can be present and show in no file."""
+    if sys.platform == "win32" and not files.root():
+        return Inventory("unknown", f"Windows has no files that would show an {what}")
+    if files.exists("/dev/dxg"):
+        return Inventory("unknown", f"WSL2 has no files that would show an {what}")
+    return None

@@ -1,0 +1,99 @@
+"""ROCm's two masks. The HSA runtime applies ROCR_, and HIP then indexes what that has left."""
+
+from __future__ import annotations
+
+import os
+
+from ..._host import files
+from ..._records import Record
+from .. import _masks
+from . import CUDA, HIP, ROCR
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from ..._records import Device, Inventory
+
+
+class Parsed(Record):
+    entries: dict[int, str]  # each chosen GPU's position, with the entry that chose it
+    problem: str = ""  # why the list was cut short or voided
+
+
+def parse_rocr(mask: str, uuids: Sequence[str | None]) -> Parsed:
+    """A bad or repeated entry ends the list. Numbers are C's, and UUIDs may be shortened."""
+    entries: dict[int, str] = {}
+    for entry in mask.removesuffix(",").split(",")[: len(uuids)] if mask else ():
+        entry = entry.strip(_masks.SPACE)
+        if not entry:
+            return Parsed({}, "an empty entry stops the runtime from starting")
+        if (prefix := entry.upper()).startswith("G"):
+            matches = [n for n, uuid in enumerate(uuids) if (uuid or "").upper().startswith(prefix)]
+            if len(matches) != 1 or len(prefix) < 5:
+                return Parsed(entries, f"{entry!r} does not match exactly one UUID")
+            position = matches[0]
+        else:
+            number, rest = _masks.strtol(entry)
+            if number is None or rest or not 0 <= number < len(uuids):
+                return Parsed(entries, _masks.not_an_index(entry, len(uuids)))
+            position = number
+        if position in entries:
+            return Parsed(entries, f"{entry!r} is repeated")
+        entries[position] = entry
+    return Parsed(entries)
+
+
+def parse_hip(mask: str, uuids: Sequence[str | None]) -> Parsed:
+    """A bad entry ends the list, and a repeated one is skipped. Numbers are plain decimal."""
+    if len(mask) > 1 and mask[0] == mask[-1] == '"':
+        mask = mask[1:-1]
+    entries: dict[int, str] = {}
+    for entry in mask.removesuffix(",").split(",") if mask else ():
+        if "GPU-" in entry:
+            matches = (n for n, uuid in enumerate(uuids) if entry in (uuid or "GPU-XX"))
+            if (position := next(matches, None)) is None:
+                return Parsed(entries, f"{entry!r} matches no UUID")
+        else:
+            position = files.number(entry)
+            if position is None or str(position) != entry or position >= len(uuids):
+                return Parsed(entries, _masks.not_an_index(entry, len(uuids)))
+        entries.setdefault(position, entry)
+    return Parsed(entries)
+
+
+def hip_variable() -> str | None:
+    """The one that HIP reads. They never stack, and an empty HIP_ still counts."""
+    return next((name for name in (HIP, CUDA) if name in os.environ), None)
+
+
+def select(found: Inventory) -> Inventory:
+    positions, stages = _apply(found)
+    reasons = [_masks.explain(name, each.entries, each.problem) for name, each in stages.items()]
+    if len(stages) == 2 and stages[hip_variable() or HIP].problem:
+        reasons = [f"{reasons[1]}, as it counts only what is left once {reasons[0]}"]
+    return found.showing(positions, "; ".join(reasons))
+
+
+def masks_for(devices: tuple[Device, ...], found: Inventory) -> dict[str, str]:
+    """Narrow the innermost mask alone: narrowing ROCR_ too would renumber what HIP indexes."""
+    stages = _apply(found)[1]
+    if not stages:
+        return {HIP: ",".join(str(device.index) for device in devices)}
+    variable, parsed = stages.popitem()
+    entries = list(parsed.entries.values())
+    mask = ",".join(entries[device.index or 0] for device in devices)
+    # Launchers that set both HIP_ and CUDA_ refuse to run when the two differ.
+    twins = variable == HIP and os.environ.get(CUDA) == os.environ[HIP]
+    return {HIP: mask, CUDA: mask} if twins else {variable: mask}
+
+
+def _apply(found: Inventory) -> tuple[list[int], dict[str, Parsed]]:
+    """The visible positions, and what each mask that had a say chose."""
+    positions, stages = list(range(len(found.devices))), {}
+    for variable, parse in ((ROCR, parse_rocr), (hip_variable(), parse_hip)):
+        if positions and variable and variable in os.environ:
+            uuids = [found.devices[position].uuid for position in positions]
+            stages[variable] = parse(os.environ[variable], uuids)
+            positions = [positions[each] for each in stages[variable].entries]
+    return positions, stages

@@ -1,0 +1,132 @@
+"""Starts the HSA runtime, and tells whether anyone has. No HIP call is passive, so none is made."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+from ..._errors import InitError, LazyAccelError
+from ..._host import packages
+from ..._host.process import Process
+from ..._records import Sign
+from .. import _signs
+from . import LIBRARIES, _mask, _scan
+
+_HSA = LIBRARIES[0]
+_SONAME = "libhsa-runtime64.so.1"
+_BUNDLERS = ("torch", "_rocm_sdk_core")
+_SUCCESS, _NOT_INITIALIZED = 0, 0x100B
+_VERSION_MAJOR = 0
+# What hsa_agent_get_info can be asked, and one of its answers.
+_DEVICE_TYPE, _LOCATION, _PRODUCT_NAME, _DOMAIN, _UUID = 17, 0xA006, 0xA009, 0xA00F, 0xA011
+_GPU = 1
+
+
+def signs(process: Process) -> Sign | None:
+    if process.flag("torch.version", "hip"):
+        if sign := _signs.bad_fork(process, "torch._C", "_cuda_isInBadFork"):
+            return sign
+        if sign := _signs.initialized(process, "torch.cuda"):
+            return sign
+    codes = {_ask_version(process, path) for path in process.libraries(_HSA)}
+    if _SUCCESS in codes:
+        evidence = "The HSA runtime answers hsa_system_get_info, so hsa_init has run."
+        return _signs.started(process, evidence, _has_kfd_open)
+    if _has_kfd_open(process):
+        return Sign(
+            "uncertain",
+            "The HSA runtime is loaded and /dev/kfd is open: a start failed or was shut down, "
+            "or a management library opened it.",
+        )
+    if codes - {_NOT_INITIALIZED}:
+        return Sign("uncertain", "An HSA runtime is loaded, and cannot be asked about its state.")
+    return None
+
+
+def _ask_version(process: Process, path: str) -> int | None:
+    """hsa_system_get_info's result code. Before hsa_init the call does nothing at all."""
+    # An upgrade may have removed the file; the loader still knows the library by its soname.
+    library = process.handle(path) or process.handle(_SONAME)
+    function = getattr(library, "hsa_system_get_info", None)
+    return function(_VERSION_MAJOR, ctypes.byref(ctypes.c_uint16())) if function else None
+
+
+def _has_kfd_open(process: Process) -> bool:
+    return "/dev/kfd" in _signs.open_nodes(process)
+
+
+def start() -> ctypes.CDLL:
+    """Call hsa_init, which leaves HIP itself to start on first use."""
+    hsa = _load()
+    if code := hsa.hsa_init():
+        text = ctypes.c_char_p()
+        hsa.hsa_status_string(code, ctypes.byref(text))
+        name = (text.value or b"an error").decode(errors="replace").partition(":")[0]
+        raise InitError(
+            f"hsa_init failed with {name} ({code:#x}). Run `lazyaccel doctor` to see why."
+        )
+    return hsa
+
+
+def _load() -> ctypes.CDLL:
+    """The copy that the framework uses, or will: two runtimes cannot share a process."""
+    try:
+        loaded = Process().libraries(_HSA)
+    except OSError:
+        loaded = []
+    bundled = [
+        f"{folder}/lib/{name}"
+        for package in _BUNDLERS
+        for folder in packages.folders(package)
+        for name in packages.entries(package, "lib")
+        if name.startswith(_HSA)
+    ]
+    home = os.environ.get("ROCM_PATH") or "/opt/rocm"
+    failures = []
+    for path in (*loaded, *bundled, _SONAME, f"{home}/lib/{_SONAME}"):
+        try:
+            return ctypes.CDLL(path)
+        except OSError as error:
+            failures.append(error)
+    raise LazyAccelError(f"the HSA runtime cannot be loaded ({failures[0]}). Install ROCm.")
+
+
+def list_devices() -> list[dict[str, str | None]]:
+    """The runtime's GPU agents. It has applied ROCR_ itself; HIP's mask is applied here."""
+    hsa = start()
+    agents: list[int] = []
+
+    def visit(agent: int, data: int | None) -> int:
+        agents.append(agent)
+        return _SUCCESS
+
+    visitor = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_void_p)(visit)
+    if code := hsa.hsa_iterate_agents(visitor, None):
+        raise InitError(f"hsa_iterate_agents failed with {code:#x}")
+    gpus = [_describe(hsa, each) for each in agents if _number(hsa, each, _DEVICE_TYPE) == _GPU]
+    if not (gpus and (variable := _mask.hip_variable())):
+        return gpus
+    parsed = _mask.parse_hip(os.environ[variable], [gpu["uuid"] for gpu in gpus])
+    return [gpus[position] for position in parsed.entries]
+
+
+def _describe(hsa: ctypes.CDLL, agent: int) -> dict[str, str | None]:
+    uuid = _text(hsa, agent, _UUID)
+    domain, location = _number(hsa, agent, _DOMAIN), _number(hsa, agent, _LOCATION)
+    return {
+        "name": _text(hsa, agent, _PRODUCT_NAME),
+        "uuid": None if uuid == "GPU-XX" else uuid,
+        "pci_address": _scan.pci_address(domain, location),
+    }
+
+
+def _number(hsa: ctypes.CDLL, agent: int, attribute: int) -> int:
+    value = ctypes.c_uint32()
+    hsa.hsa_agent_get_info(ctypes.c_uint64(agent), attribute, ctypes.byref(value))
+    return value.value
+
+
+def _text(hsa: ctypes.CDLL, agent: int, attribute: int) -> str | None:
+    buffer = ctypes.create_string_buffer(256)
+    hsa.hsa_agent_get_info(ctypes.c_uint64(agent), attribute, buffer)
+    return buffer.value.decode(errors="replace") or None

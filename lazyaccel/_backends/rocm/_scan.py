@@ -1,0 +1,150 @@
+"""Finds AMD GPUs in the KFD topology, skipping and numbering nodes as the HSA runtime does."""
+
+from __future__ import annotations
+
+import os
+
+from ..._host import files, pci
+from ..._records import Device, Inventory
+from .. import _missing
+from . import OVERRIDE
+
+_NODES = "/sys/devices/virtual/kfd/kfd/topology/nodes"
+_VENDOR = 0x1002
+_ACCELERATOR_CLASS = 0x12  # where an MI300 is, having no display
+_VIDEO_MEMORY_HEAPS = (1, 2)
+_NAME_TABLES = ("/opt/amdgpu/share/libdrm/amdgpu.ids", "/usr/share/libdrm/amdgpu.ids")
+
+
+def scan(details: bool) -> Inventory:
+    found = _find(details)
+    # Only AMD's own build of the module has a version; the kernel's has none.
+    return found.replace(driver_version=files.read("/sys/module/amdgpu/version") or None)
+
+
+def _find(details: bool) -> Inventory:
+    gpus, withheld = _gpu_nodes()
+    if not gpus:
+        if withheld:
+            return Inventory("denied", "a device cgroup denies this process every AMD GPU")
+        return _without_gpus()
+    if not files.can_use("/dev/kfd"):
+        return _missing.denied("/dev/kfd")
+    devices = []
+    for node, fields in gpus.items():
+        render_node = f"/dev/dri/renderD{fields.get('drm_render_minor')}"
+        if not files.can_use(render_node):
+            # A cgroup would have withheld the whole node. File permissions fail the start instead.
+            if files.exists(render_node):
+                return _missing.denied(render_node)
+            continue
+        device = _describe(fields)
+        variable = f"{OVERRIDE}_{node}" if f"{OVERRIDE}_{node}" in os.environ else OVERRIDE
+        if (override := os.environ.get(variable)) is not None:
+            device = device.replace(arch=_parse_override(override))
+            if device.arch is None:
+                reason = f"{variable}={override!r} stops the runtime: it is not like 10.3.0"
+                return Inventory("broken", reason)
+        devices.append(_with_details(device, node) if details else device)
+    if not devices:
+        return _missing.denied("/dev/dri/renderD*")
+    return Inventory("available", "", tuple(devices))
+
+
+def _gpu_nodes() -> tuple[dict[int, dict[str, int]], bool]:
+    """Each GPU node's properties, and whether a device cgroup withholds any node."""
+    gpus, withheld = {}, False
+    for node in files.numbered(_NODES):
+        gpu_id = files.read(f"{_NODES}/{node}/gpu_id")
+        if gpu_id is None and files.exists(f"{_NODES}/{node}/gpu_id"):
+            withheld = True
+        elif gpu_id != "0":
+            fields = _parse_properties(files.read(f"{_NODES}/{node}/properties") or "")
+            if fields.get("simd_count"):
+                gpus[node] = fields
+    return gpus, withheld
+
+
+def _parse_properties(text: str) -> dict[str, int]:
+    # simd_count 416
+    # gfx_target_version 90010
+    pairs = (line.partition(" ") for line in text.split("\n"))
+    return {key: number for key, _, value in pairs if (number := files.number(value)) is not None}
+
+
+def _describe(fields: dict[str, int]) -> Device:
+    version, unique_id = fields.get("gfx_target_version"), fields.get("unique_id")
+    return Device(
+        "rocm",
+        uuid=f"GPU-{unique_id:016x}" if unique_id else None,
+        pci_address=pci_address(fields.get("domain", 0), fields.get("location_id", 0)),
+        arch=_arch(version // 10000, version // 100 % 100, version % 100) if version else None,
+    )
+
+
+def pci_address(domain: int, location: int) -> str | None:
+    if not location:
+        return None
+    slot, function = f"{domain:04x}:{location >> 8:02x}:{location >> 3 & 31:02x}", location & 7
+    # A partition's number stands where the function's would, and may match the audio function.
+    return f"{slot}.{function if function and _is_gpu(f'{slot}.{function}') else 0}"
+
+
+def _arch(major: int, minor: int, step: int) -> str:
+    return f"gfx{major}{minor:x}{step:x}"
+
+
+def _parse_override(text: str) -> str | None:
+    parts = [files.number(part.lstrip()) for part in text.split(".")]
+    match parts:
+        case [int(major), int(minor), int(step)]:
+            return _arch(major, minor, step)
+    return None
+
+
+def _with_details(device: Device, node: int) -> Device:
+    folder = f"{_NODES}/{node}/mem_banks"
+    banks = (files.read(f"{folder}/{bank}/properties") or "" for bank in files.numbered(folder))
+    memory = sum(
+        bank.get("size_in_bytes", 0)
+        for bank in map(_parse_properties, banks)
+        if bank.get("heap_type") in _VIDEO_MEMORY_HEAPS
+    )
+    address = device.pci_address
+    return device.replace(
+        memory=memory or None,
+        name=_marketing_name(address) if address else None,
+        numa_node=pci.numa_node(address) if address else None,
+    )
+
+
+def _marketing_name(address: str) -> str | None:
+    """The name in libdrm's table, which is where the runtime looks it up."""
+    model, revision = (
+        pci.device_id(address),
+        files.read_int(f"{pci.DEVICES}/{address}/revision", 16),
+    )
+    if model is None or revision is None:
+        return None
+    # 740F,\t02,\tAMD Instinct MI210
+    key = f"\n{model:04X},\t{revision:02X},\t"
+    rests = ((files.read(table) or "").partition(key)[2] for table in _NAME_TABLES)
+    return next(filter(None, rests), "").partition("\n")[0].strip() or None
+
+
+def _is_gpu(address: str) -> bool:
+    pci_class = files.read_int(f"{pci.DEVICES}/{address}/class", 16) or 0
+    return pci_class >> 16 == _ACCELERATOR_CLASS or pci.is_display(address)
+
+
+def _without_gpus() -> Inventory:
+    if unknown := _missing.without_files("AMD GPU"):
+        return unknown
+    cards = list(filter(_is_gpu, pci.from_vendor(_VENDOR)))
+    recent = [card for card in cards if pci.driver(card) != "radeon"]
+    if cards and not recent:
+        return Inventory("absent", f"the AMD GPU at {cards[0]} is too old for ROCm")
+    for card in recent:
+        if pci.driver(card) == "amdgpu" and (files.exists(_NODES) or not files.in_container()):
+            return Inventory("no-driver", f"amdgpu offers no compute node for the GPU at {card}")
+    return _missing.unusable("AMD GPU", recent, ("amdgpu",), "/dev/kfd")
