@@ -179,7 +179,8 @@ def _obstacle(
         return None
     objection = None
     for builder in _packages(package):
-        if _registry.is_built(name, builder):
+        # A framework's wheel brings a binding along, which must not outvote it.
+        if _registry.is_built(name, builder) and not (objection and builder in _builds.BINDINGS):
             toolkit = _builds.build_of(builder).get(name) if builder in _builds.PACKAGES else None
             if not (problem := backend._objection(found, toolkit)):
                 return None

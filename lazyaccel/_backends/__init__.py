@@ -70,10 +70,12 @@ class Backend:
         """Why a package built with this toolkit version cannot run on the driver that was found."""
         return None
 
-    def _diagnose(self, inventory: Inventory, toolkits: Mapping[str, str]) -> Iterable[Finding]:
+    def _diagnose(
+        self, inventory: Inventory, toolkits: Mapping[str, str | None]
+    ) -> Iterable[Finding]:
         """What doctor cannot tell from the state and reason of this unmasked scan.
 
-        `toolkits` has the toolkit version of each package built for it whose files give one.
+        `toolkits` has each framework built for it, with its toolkit version where that is known.
         """
         return ()
 

@@ -55,6 +55,17 @@ class OpenCL(Backend):
             from ._runtime import start
         start()
 
+    def _runtime_devices(self) -> list[dict[str, str | None]]:
+        from ._exercise import start_and_list
+
+        return start_and_list()
+
+    def _use_runtime(self) -> bool:
+        from ._exercise import copy_on_each_device
+
+        copy_on_each_device()
+        return True
+
 
 _WORKERS = "An OpenCL driver's worker threads are running."
 

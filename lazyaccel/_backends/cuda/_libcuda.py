@@ -1,0 +1,144 @@
+"""The libcuda that this process would use, and which builds it can run.
+
+A child loads it, so the answer is the dynamic loader's own. The child does not call cuInit.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from typing import Any
+
+from ..._errors import InitError, LazyAccelError
+from ..._host import embedded, files
+from ..._host.ask import ask
+from ..._host.cache import cached
+from ..._host.process import Process
+from ..._records import Inventory, Record
+from . import FIRST_BRANCH, _scan, major
+
+# Never plain libcuda.so, which is often the toolkit's stub.
+SONAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_STEMS = ("libcuda.so", "nvcuda.dll")
+_LOADED_VARIABLE = "LAZYACCEL_LOADED_LIBCUDA"
+_STUB_LIBRARY = 34
+# {"format":1,"CUDA version":"13.2","driver":[535,570,580,590,595],"device":[1,2,7]}
+_COMPATIBILITY_NOTE = b'{"format":1,"CUDA version"'
+_WITHOUT_FORWARD_COMPATIBILITY = ("GeForce", "TITAN")
+
+
+class Libcuda(Record):
+    state: str  # "found", "stub", "missing" or "unknown"
+    detail: str = ""  # why it is missing or unknown
+    path: str = ""
+    cuda_version: str = ""  # the newest CUDA that it implements, such as "13.2"
+    branches: tuple[int, ...] = ()  # the kernel modules that it accepts, where it says
+
+    @property
+    def release(self) -> str | None:
+        """The driver that it came with. A Jetson's and WSL's, libcuda.so.1.1, do not tell."""
+        suffix = self.path.rpartition("/libcuda.so.")[2]
+        return suffix if (major(suffix) or 0) >= min(FIRST_BRANCH.values()) else None
+
+
+@cached
+def find() -> Libcuda:
+    loaded = Process().libraries(*_STEMS)  # One that is here already wins over any search.
+    answer = ask(f"{__name__}:examine", {_LOADED_VARIABLE: min(loaded, default=None)})
+    if answer.failure:
+        return Libcuda("unknown", f"the child {answer.failure}")
+    try:  # A snapshot's answer can hold anything.
+        fields = dict(answer.value)
+        branches = tuple(map(int, fields.pop("branches", ())))
+        return Libcuda(**{name: str(text) for name, text in fields.items()}, branches=branches)
+    except (TypeError, ValueError, OverflowError):
+        return Libcuda("unknown", "the child's answer makes no sense")
+
+
+def too_new(inventory: Inventory, toolkit: str) -> str | None:
+    """Why a build for this CUDA version cannot run here; None if it can, or nothing says."""
+    needed, library = major(toolkit) or 0, find()
+    runs: str | None = library.cuda_version
+    if not runs or mismatch(library, inventory):
+        runs = _cuda_of_branch(major(inventory.driver_version))
+    if runs is None or (major(runs) or 0) >= needed:
+        return None
+    version = inventory.driver_version
+    driver = f"driver {version}" if version and not is_jetson() else "the driver"
+    return f"was built for CUDA {toolkit}, but {driver} runs only CUDA {runs}"
+
+
+def mismatch(library: Libcuda, inventory: Inventory) -> str | None:
+    """Why this libcuda cannot work with the kernel module; None if it can, or nothing says."""
+    ours, kernel = library.release, inventory.driver_version
+    if not ours or not kernel or is_jetson() or is_wsl() or _numbers(ours) == _numbers(kernel):
+        return None
+    if _numbers(ours) < _numbers(kernel):
+        return "it is older than the module"
+    for name in filter(None, (device.name for device in inventory.devices)):
+        if any(brand in name for brand in _WITHOUT_FORWARD_COMPATIBILITY):
+            return f"the {name} has no forward compatibility"
+    if library.branches and major(kernel) not in library.branches:
+        return f"it accepts only the branches {', '.join(map(str, library.branches))}"
+    if not library.branches and major(ours) == major(kernel) and "compat" not in library.path:
+        return "the driver was upgraded, and the old module is still loaded"
+    return None
+
+
+def is_jetson() -> bool:
+    return any(map(files.exists, ("/etc/nv_tegra_release", *_scan._JETSON_NODES)))
+
+
+def is_wsl() -> bool:
+    return files.exists("/dev/dxg")
+
+
+def _cuda_of_branch(branch: int | None) -> str | None:
+    """None outside the table: a Jetson's 35.3.1 is no branch, and CUDA 14's first is unknown."""
+    newest = max((c for c, first in FIRST_BRANCH.items() if first <= (branch or 0)), default=None)
+    return None if newest in (None, max(FIRST_BRANCH)) else f"{newest}.x"
+
+
+def _numbers(version: str) -> list[int]:
+    return [files.number(part) or 0 for part in version.split(".")]
+
+
+def examine() -> dict[str, Any]:
+    """The fields of a Libcuda. It runs only in a disposable child."""
+    import ctypes
+
+    loaded = os.environ.get(_LOADED_VARIABLE, "")
+    try:
+        driver = ctypes.CDLL(loaded if os.path.exists(loaded) else SONAME)
+    except OSError as error:
+        return {"state": "missing", "detail": str(error)}
+    path = min(Process().libraries(*_STEMS), default=SONAME)
+    version = ctypes.c_int()
+    code = driver.cuDriverGetVersion(ctypes.byref(version))
+    if code == _STUB_LIBRARY:
+        return {"state": "stub", "path": path}
+    if code:
+        return {"state": "unknown", "detail": f"cuDriverGetVersion failed with error {code}"}
+    note = embedded.text_from(path, _COMPATIBILITY_NOTE) or ""
+    try:
+        branches = json.JSONDecoder().raw_decode(note)[0]["driver"]
+    except (ValueError, KeyError):
+        branches = []
+    cuda_version = f"{version.value // 1000}.{version.value % 1000 // 10}"
+    return {"state": "found", "path": path, "cuda_version": cuda_version, "branches": branches}
+
+
+def start_and_list() -> list[dict[str, str | None]]:
+    """The driver's devices, as `Backend._runtime_devices`. It runs only in a disposable child."""
+    from . import _in_child
+
+    library = examine()
+    if library["state"] == "stub":
+        raise LazyAccelError(f"{library['path']} is the toolkit's stub, and no driver")
+    try:
+        return _in_child.ask_driver()
+    except RuntimeError as error:
+        if _in_child._reached_past_the_root():
+            raise
+        raise InitError(str(error)) from error

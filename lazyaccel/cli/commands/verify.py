@@ -1,0 +1,42 @@
+"""Start each real runtime in a child, and check lazyaccel's answers against it.
+
+It compares the devices' count, identity and order, and what a forked child does with what the
+fork tracker foretold. Exit 0 if all agrees, 1 if anything differs, 2 if it could not tell.
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from .._output import add_json_option, say, say_json, table
+
+_ENDINGS = {
+    "agrees": (0, "The runtimes agree with lazyaccel."),
+    "differs": (
+        1,
+        "A runtime differs from lazyaccel. If `lazyaccel doctor` finds no cause, please report "
+        "this output with the file that `lazyaccel snapshot` writes.",
+    ),
+    "unknown": (2, "Could not tell. `lazyaccel doctor` may say why."),
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("backends", nargs="*", metavar="BACKEND", help="default: all that are here")
+    add_json_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..._verify import overall, verify
+
+    checks = verify(arguments.backends)
+    result = overall(checks)
+    code, ending = _ENDINGS[result]
+    if arguments.json:
+        say_json({"result": result, "checks": checks})
+    elif checks:
+        rows = [(check.backend, check.subject, check.result, check.detail) for check in checks]
+        say(table([("BACKEND", "CHECK", "RESULT", "DETAIL"), *rows]) + f"\n\n{ending}")
+    else:
+        say("Could not tell: there is no accelerator here, and no runtime to start.")
+    return code
