@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import operator
+import os
+import warnings
 
 from .. import _registry
-from .._detect import default_backend
+from .._detect import OVERRIDE_VARIABLE, default_backend, is_built
 from .._errors import LazyAccelError
 
 
@@ -19,7 +21,7 @@ def worker_env(
     around. With no accelerator, or one that has no mask, there is nothing to set.
     """
     rank, per_worker = whole("rank", rank, least=0), whole("per_worker", per_worker, least=1)
-    name = default_backend() if backend is None else backend
+    name = meant(backend)
     if name is None:
         return {}
     found = _registry.inventory(name)
@@ -45,6 +47,20 @@ def worker_env(
             "with share=True (`lazyaccel exec --share`)."
         )
     return variables
+
+
+def meant(backend: str | None, stacklevel: int = 3) -> str | None:
+    """The backend whose devices are dealt out. Not knowing is told apart from having none."""
+    name = default_backend() if backend is None else _registry.check_name(backend)
+    if name is None and not os.environ.get(OVERRIDE_VARIABLE):
+        for each in _registry.backends():
+            found = _registry.inventory(each)
+            if found.state != "unknown" or _registry.get(each)._last_resort:
+                continue
+            if _registry.get(each).masks and is_built(each):
+                message = f"workers get no {each} device of their own, because {found.reason}"
+                warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
+    return name
 
 
 def whole(name: str, value: int, *, least: int) -> int:

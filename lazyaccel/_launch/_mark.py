@@ -1,0 +1,51 @@
+"""The note that a pinned process leaves in its environment, so that it is not pinned twice.
+
+One visible device and rank 3 look the same whether the rank has its device or there are too few.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+
+from .._records import Record
+from ._rank import LAUNCHERS
+
+VARIABLE = "LAZYACCEL_PINNED"
+
+
+class Mark(Record):
+    backend: str
+    rank: int
+    pid: int  # It survives exec, and tells the pinned process from its descendants.
+    launch: int  # `launch()` at the time
+    masks: dict[str, str]
+
+
+def launch() -> int:
+    """A digest of every launcher's variables. It changes when one more launcher comes between."""
+    return zlib.crc32(json.dumps([each.launch(os.environ) for each in LAUNCHERS]).encode())
+
+
+def as_variable(backend: str, rank: int, masks: dict[str, str]) -> dict[str, str]:
+    """The variable to set beside `masks`. It keeps the marks of other backends."""
+    marks = {**_read(), backend: Mark(backend, rank, os.getpid(), launch(), masks)}
+    return {VARIABLE: json.dumps(list(map(vars, marks.values())), separators=(",", ":"))}
+
+
+def in_force(backend: str) -> Mark | None:
+    """The mark for a backend, unless someone has changed its masks since."""
+    mark = _read().get(backend)
+    if mark is None or not isinstance(mark.masks, dict):
+        return None
+    # An empty value means an unset variable on Windows.
+    unchanged = all(os.environ.get(name, "") == value for name, value in mark.masks.items())
+    return mark if unchanged else None
+
+
+def _read() -> dict[str, Mark]:
+    try:
+        return {each["backend"]: Mark(**each) for each in json.loads(os.environ[VARIABLE])}
+    except (KeyError, TypeError, ValueError, RecursionError):  # absent, or not ours
+        return {}

@@ -1,0 +1,50 @@
+"""Give this rank its own devices, then become COMMAND.
+
+The rank is the one given by torchrun, mpirun or srun. The exit code is the command's own; or 127
+if it is not found, 126 if it cannot be run, and 2 if the rank cannot be pinned.
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from .._output import complain
+
+_CANNOT_RUN, _NOT_FOUND = 126, 127
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s [-h] [--per-worker N] [--share] [--bind-cpus] [--backend NAME] -- COMMAND..."
+    )
+    parser.add_argument(
+        "--per-worker", type=int, default=1, metavar="N", help="devices for each rank (default: 1)"
+    )
+    parser.add_argument(
+        "--share", action="store_true", help="let ranks share devices when there are too few"
+    )
+    parser.add_argument(
+        "--bind-cpus", action="store_true", help="keep to the allowed CPUs next to the devices"
+    )
+    parser.add_argument("--backend", metavar="NAME", help="default: the one this process would use")
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..._host.replace import replace_with
+    from ..._launch import bind_cpus, pin_before_exec
+
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
+        raise ValueError("exec needs a command, as in: lazyaccel exec -- python train.py")
+    pin_before_exec(arguments.backend, arguments.per_worker, arguments.share)
+    if arguments.bind_cpus and (obstacle := bind_cpus(arguments.backend)):
+        complain(f"--bind-cpus has no effect: {obstacle}")
+    try:
+        replace_with(command)
+    except OSError as error:
+        complain(f"cannot run {command[0]!r}: {error.strerror}")
+        is_missing = isinstance(error, (FileNotFoundError, NotADirectoryError))
+        return _NOT_FOUND if is_missing else _CANNOT_RUN
