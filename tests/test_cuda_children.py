@@ -1,0 +1,222 @@
+"""CUDA answers that need a child: the real pynvml over a stand-in NVML, or a stand-in driver."""
+
+import pytest
+
+import lazyaccel
+from support import nvml
+from support.machine import H100, gpu_address, gpu_uuid
+
+L4 = "NVIDIA L4"
+pytestmark = pytest.mark.usefixtures("stand_in_nvml")
+
+
+@pytest.fixture
+def reports(monkeypatch):
+    def tell(*devices, version="580.65.06"):
+        monkeypatch.setenv("STAND_IN_NVML_DEVICES", "\n".join(devices))
+        monkeypatch.setenv("STAND_IN_NVML_VERSION", version)
+
+    return tell
+
+
+@pytest.fixture
+def wsl(machine):
+    machine.write("dev/dxg")
+
+
+def field(name, **options):
+    return [getattr(device, name) for device in lazyaccel.devices("cuda", **options)]
+
+
+def test_only_details_start_a_child_and_only_one(machine, reports, stand_in_calls, monkeypatch):
+    machine.nvidia(2)
+    reports(nvml.gpu(1), nvml.gpu(0, memory=1))
+    assert lazyaccel.current(among=["cuda"]) == "cuda"
+    assert field("arch", details=False) == [None, None]
+    assert stand_in_calls() == []
+    assert field("arch") == ["sm_90", "sm_90"]
+    assert field("capability") == [(9, 0), (9, 0)]
+    assert field("memory") == [1, nvml.MEMORY]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert field("memory") == [nvml.MEMORY]
+    assert stand_in_calls() == ["nvmlInit"]
+
+
+def test_an_empty_mask_leaves_the_nodes_arch_readable(machine, reports, monkeypatch):
+    """vllm#18979"""
+    machine.nvidia(1)
+    reports(nvml.gpu(0))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert lazyaccel.device_count("cuda") == 0
+    assert field("arch", visible=False) == ["sm_90"]
+
+
+@pytest.mark.parametrize("fault", ["crash", "9"])
+def test_files_still_decide_when_nvml_fails(machine, monkeypatch, fault):
+    machine.nvidia(2)
+    monkeypatch.setenv("STAND_IN_NVML_INIT", fault)
+    assert field("uuid") == [gpu_uuid(0), gpu_uuid(1)]
+
+
+@pytest.mark.parametrize("source", ["raise ImportError('gone')", "def nvmlInit(): 1 / 0"])
+def test_a_missing_or_shadowed_pynvml(machine, install, source):
+    """vllm#12847"""
+    install({"pynvml.py": source})
+    machine.nvidia(1)
+    assert field("uuid") == [gpu_uuid(0)]
+    machine.remove("dev/nvidia0")
+    lazyaccel.refresh()
+    probe = lazyaccel.probe("cuda")
+    assert probe.state in ("unknown", "broken")
+    assert "gone" in probe.reason or "AttributeError" in probe.reason
+
+
+def test_wsl_asks_nvml(wsl, reports):
+    reports(nvml.gpu(0, L4, minor=-1), version="576.02")
+    assert field("name") == [L4]
+    assert field("pci_address") == [gpu_address(0)]
+    assert lazyaccel.probe("cuda").driver_version == "576.02"
+
+
+def test_wsl_with_another_vendors_gpu(wsl, monkeypatch):
+    monkeypatch.setenv("STAND_IN_NVML_INIT", "12")  # library not found
+    assert lazyaccel.probe("cuda").state == "absent"
+
+
+@pytest.mark.parametrize(
+    ("fault", "state", "words"),
+    [
+        ("crash", "broken", "killed by SIGSEGV"),
+        ("hang", "broken", "no answer in 2 s"),
+        ("9", "no-driver", "Driver Not Loaded"),
+        ("18", "broken", "mismatch"),
+        ("junk", "available", "1 device"),
+    ],
+)
+def test_what_becomes_of_the_child(wsl, reports, monkeypatch, capfd, fault, state, words):
+    """conda#9306, pytorch#131070"""
+    reports(nvml.gpu(0))
+    monkeypatch.setenv("STAND_IN_NVML_INIT", fault)
+    if fault == "hang":
+        monkeypatch.setenv("LAZYACCEL_TIMEOUT", "2")
+    probe = lazyaccel.probe("cuda")
+    assert probe.state == state
+    assert words in probe.reason
+    assert capfd.readouterr() == ("", "")
+
+
+def test_nodes_that_are_yet_to_be_created(machine, reports):
+    machine.nvidia(3).remove("dev/nvidia0", "dev/nvidia1", "dev/nvidia2", "dev/nvidiactl")
+    reports(nvml.gpu(0), nvml.gpu(1, kind="denied"), nvml.gpu(2))
+    assert field("uuid", details=False) == [gpu_uuid(0), gpu_uuid(2)]
+
+
+def test_gvisor_learns_uuids_only_when_the_mask_needs_them(
+    machine, reports, monkeypatch, stand_in_calls
+):
+    for path in ("proc/driver/nvidia/params", "dev/nvidia3", "dev/nvidia7"):
+        machine.write(path)
+    reports(nvml.gpu(0, minor=7), nvml.gpu(1, minor=3))
+    assert lazyaccel.device_count("cuda") == 2
+    assert stand_in_calls() == []
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpu_uuid(1))
+    assert lazyaccel.device_count("cuda") == 1
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert field("uuid") == [gpu_uuid(0), gpu_uuid(1)]
+
+
+def test_a_uuid_that_nothing_can_place_is_unknown(machine, monkeypatch):
+    machine.nvidia(1).edit_gpu(0, "GPU UUID", "Other")
+    monkeypatch.setenv("STAND_IN_NVML_INIT", "9")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpu_uuid(0))
+    assert lazyaccel.probe("cuda").state == "unknown"
+
+
+class TestMig:
+    @pytest.fixture(autouse=True)
+    def _partitioned(self, machine, reports):
+        machine.nvidia(2)
+        for gi in (1, 2):
+            minor = 3 + 9 * gi + 1
+            access = f"proc/driver/nvidia/capabilities/gpu0/mig/gi{gi}/ci0/access"
+            machine.write(access, f"DeviceFileMinor: {minor}\nDeviceFileMode: 292\n")
+            machine.write(f"dev/nvidia-caps/nvidia-cap{minor}")
+        reports(
+            nvml.gpu(0, kind="mig", memory=0),
+            nvml.instance("MIG-aaaa", 1),
+            nvml.instance("MIG-abab", 1, 1),
+            nvml.instance("MIG-bbbb", 2, memory=0),
+            nvml.gpu(1),
+        )
+
+    @pytest.mark.parametrize(
+        ("version", "mask", "uuids"),
+        [
+            ("535.54.03", None, ["MIG-aaaa"]),
+            ("535.54.03", "MIG-bbbb", ["MIG-bbbb"]),
+            ("535.54.03", "MIG-bbbb,MIG-aaaa", ["MIG-bbbb"]),
+            ("535.54.03", "1", [gpu_uuid(1)]),
+            ("450.80.02", f"MIG-{gpu_uuid(0)}/2/0", ["MIG-bbbb"]),
+            ("580.65.06", None, ["MIG-aaaa", "MIG-bbbb", gpu_uuid(1)]),
+            ("580.65.06", "MIG-bbbb,MIG-abab,MIG-aaaa", ["MIG-bbbb", "MIG-abab"]),
+            ("580.65.06", "MIG-a", []),
+        ],
+    )
+    def test_what_one_process_sees(self, machine, monkeypatch, version, mask, uuids):
+        """pytorch#95784"""
+        machine.write("sys/module/nvidia/version", version)
+        if mask:
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+        assert field("uuid") == uuids
+        assert lazyaccel.device_count("cuda") == len(uuids)
+
+    def test_memory_is_the_slices_or_none(self):
+        """sglang#2933"""
+        assert field("memory") == [10 << 30, None, nvml.MEMORY]
+
+    def test_files_count_the_instances_when_nvml_fails(self, machine, monkeypatch):
+        monkeypatch.setenv("STAND_IN_NVML_INIT", "crash")
+        machine.remove("dev/nvidia-caps/nvidia-cap22")
+        assert field("uuid") == [None, gpu_uuid(1)]
+        assert "SIGSEGV" in lazyaccel.probe("cuda").reason
+
+    def test_a_parent_with_no_instance_is_of_no_use(self, reports):
+        reports(nvml.gpu(0, kind="mig"))
+        assert lazyaccel.probe("cuda").state == "denied"
+
+
+class TestMixedModels:
+    """vllm#7472"""
+
+    @pytest.fixture(autouse=True)
+    def _slow_gpu_first(self, machine, reports, stand_in_cuda, monkeypatch):
+        machine.nvidia([L4, H100])
+        reports(nvml.gpu(0, L4), nvml.gpu(1))
+        monkeypatch.setenv("STAND_IN_CUDA_DEVICES", f"{gpu_address(1)} {gpu_address(0)}")
+
+    def test_the_count_is_known_and_the_order_is_not(self, stand_in_calls):
+        assert field("uuid", details=False) == [None, None]
+        assert stand_in_calls() == []
+
+    def test_details_ask_the_driver_once(self, monkeypatch, stand_in_calls):
+        assert field("arch") == ["sm_90", "sm_89"]
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+        assert field("name") == [L4]
+        assert stand_in_calls().count("cuInit") == 1
+        assert lazyaccel.is_fork_safe()
+
+    def test_a_driver_that_fails_leaves_identities_unknown(self, monkeypatch):
+        monkeypatch.setenv("STAND_IN_CUDA_RESULT", "999")
+        assert lazyaccel.devices("cuda") == tuple(lazyaccel.Device("cuda", n) for n in (0, 1))
+
+    @pytest.mark.parametrize(
+        ("name", "value"),
+        [
+            ("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),
+            ("CUDA_VISIBLE_DEVICES", f"{gpu_uuid(0)},{gpu_uuid(1)}"),
+        ],
+    )
+    def test_a_stated_order_needs_no_driver(self, monkeypatch, stand_in_calls, name, value):
+        monkeypatch.setenv(name, value)
+        assert field("name") == [L4, H100]
+        assert "cuInit" not in stand_in_calls()

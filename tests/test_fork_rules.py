@@ -1,0 +1,111 @@
+"""What follows from a hazard: descendants, start methods and the fork policy."""
+
+import multiprocessing
+
+import pytest
+
+import lazyaccel
+from support.running import run, shown
+from support.runtimes import CUDA
+
+STARTED = CUDA + "import lazyaccel, multiprocessing, subprocess; cu_init()"
+
+
+def test_a_bad_fork_is_per_backend_and_holds_in_grandchildren(stand_in_cuda):
+    code = """
+        ask = lambda: [lazyaccel.in_bad_fork(name) for name in ("cuda", "opencl", None)]
+        show([ask(), forked(ask), forked(lambda: forked(ask))])
+    """
+    assert shown(STARTED, code) == [[False] * 3, [True, False, True], [True, False, True]]
+
+
+def test_spawn_and_exec_are_clean_even_from_a_poisoned_child(stand_in_cuda):
+    code = """
+        def descendants():
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                spawned = pool.apply(lazyaccel.in_bad_fork)
+            check = "import lazyaccel as a, sys; sys.exit(a.in_bad_fork() or not a.is_fork_safe())"
+            return [spawned, subprocess.call([sys.executable, "-c", check])]
+        show(forked(descendants, 60))
+    """
+    assert shown(STARTED, code) == [False, 0]
+
+
+def test_a_hazard_means_spawn(stand_in_cuda):
+    """vllm#15681"""
+    code = "show([lazyaccel.safe_start_method(m) for m in (None, 'fork', 'forkserver')])"
+    assert shown(STARTED, code) == ["spawn"] * 3
+
+
+def test_asking_does_not_fix_the_start_method():
+    found = shown(
+        """
+        import lazyaccel, multiprocessing
+        default = lazyaccel.safe_start_method()
+        multiprocessing.set_start_method("spawn")
+        show([default, lazyaccel.safe_start_method()])
+        """
+    )
+    assert found == [multiprocessing.get_all_start_methods()[0], "spawn"]
+
+
+def test_require_fork_safe_gives_evidence_and_remedy(stand_in_cuda):
+    """lightning#21389"""
+    done = run("-c", STARTED + "; lazyaccel.require_fork_safe()")
+    for words in ("UnsafeForkError", "cuInit has run", "lazyaccel trace", '"spawn"'):
+        assert words in done.stderr
+
+
+@pytest.mark.parametrize(
+    "fork",
+    [
+        "os.fork()",
+        "os.forkpty()",
+        "multiprocessing.get_context('fork').Process(target=print).start()",
+    ],
+)
+@pytest.mark.parametrize("by_variable", [False, True])
+def test_raise_stops_the_fork(stand_in_cuda, fork, by_variable):
+    policy = "" if by_variable else "lazyaccel.on_unsafe_fork('raise')"
+    code = f"""
+        try:
+            {fork}
+        except lazyaccel.UnsafeForkError:
+            try:
+                os.wait()
+            except ChildProcessError:
+                show("no child")
+    """
+    env = {"LAZYACCEL_ON_FORK": "raise"} if by_variable else {}
+    assert shown(STARTED, policy, code, env=env) == "no child"
+
+
+def test_raise_leaves_subprocess_and_safe_forks_alone(stand_in_cuda):
+    code = """
+        import lazyaccel, subprocess
+        lazyaccel.on_unsafe_fork("raise")
+        results = [forked(int)]
+        cu_init()
+        results += [subprocess.call("true"), subprocess.call("true", preexec_fn=int)]
+        lazyaccel.on_unsafe_fork("ignore")
+        show([*results, forked(int)])
+    """
+    assert shown(CUDA, code) == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("policy", "warnings"), [("ignore", 0), ("warn", 1)])
+def test_warn_points_at_the_fork(stand_in_cuda, policy, warnings):
+    code = f"{STARTED}\nimport os; lazyaccel.on_unsafe_fork({policy!r})\nos.fork()"
+    done = run("-c", code)
+    assert done.returncode == 0
+    assert done.stderr.count(f":{len(code.splitlines())}: UnsafeForkWarning") == warnings
+
+
+def test_mistakes_name_the_choices():
+    with pytest.raises(ValueError, match="ignore, warn, raise"):
+        lazyaccel.on_unsafe_fork("error")
+    with pytest.raises(ValueError, match="spawn"):
+        lazyaccel.safe_start_method("thread")
+    done = run("-c", "import lazyaccel", env={"LAZYACCEL_ON_FORK": "yes"})
+    assert done.returncode == 0
+    assert "LAZYACCEL_ON_FORK is ignored" in done.stderr
