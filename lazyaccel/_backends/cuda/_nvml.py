@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import sys
 from typing import Any
 
 from ..._host import files, pci
 from ..._host.ask import Answer, ask
 from ..._host.cache import cached
+from ..._host.replay import replayable
 from ..._records import Device, Inventory
 from ._scan import Gpu, Instance, available
 
@@ -38,8 +38,8 @@ def scan(version: str | None, why: str) -> Inventory:
 def scan_without_files() -> Inventory:
     """The GPUs of Windows or WSL2, where the driver brings NVML: no library means no driver."""
     absent = Inventory("absent", "NVIDIA's Windows driver is not installed")
-    if sys.platform == "win32" and not files.root():
-        if not any(os.path.exists(os.path.expandvars(path)) for path in _WINDOWS_LIBRARIES):
+    if files.platform() == "win32":
+        if not _has_windows_library():
             return absent
     elif (_answer().value or {}).get("library_missing"):
         return absent
@@ -59,6 +59,11 @@ def fill_in(gpus: list[Gpu]) -> list[Gpu]:
     if all(gpu.device.pci_address for gpu in filled):
         filled.sort(key=_bus_order)
     return filled
+
+
+@replayable("cuda.has_windows_nvml")
+def _has_windows_library() -> bool:
+    return any(os.path.exists(os.path.expandvars(path)) for path in _WINDOWS_LIBRARIES)
 
 
 def _is_same(gpu: Gpu, other: Gpu) -> bool:

@@ -11,8 +11,6 @@ The search order:
 
 from __future__ import annotations
 
-import sys
-
 from ..._host import files, no_fork, pci
 from ..._host.cache import cached
 from ..._records import Device, Inventory, Record
@@ -83,7 +81,7 @@ def quick() -> Inventory:
     addresses = sorted(files.names(f"{PROC}/gpus"), key=pci.bus_order)
     if addresses or (nodes and files.exists(PROC)):
         return _from_driver(addresses, nodes)
-    if files.exists("/dev/dxg") or (sys.platform == "win32" and not files.root()):
+    if files.exists("/dev/dxg") or files.platform() == "win32":
         with no_fork:
             from . import _nvml
         return _nvml.scan_without_files()

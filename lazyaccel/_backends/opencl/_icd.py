@@ -24,6 +24,10 @@ _VENDORS = "/etc/OpenCL/vendors"
 
 def drivers() -> list[str]:
     """The library that each installed driver names."""
+    return files.machine().recall("facts", "opencl.drivers", _search)
+
+
+def _search() -> list[str]:
     found = os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep)
     chosen = os.environ.get("OCL_ICD_VENDORS")
     folder = os.environ.get("OPENCL_VENDOR_PATH")
@@ -53,7 +57,7 @@ def confined_to(root: str) -> dict[str, str]:
 @cached
 def _stems(*variables: str | None) -> tuple[str, ...]:
     # The real loader ignores LAZYACCEL_ROOT, and the kernel shows a link's target.
-    libraries = [*drivers(), *_in_folder(_VENDORS)]
+    libraries = [*_search(), *_in_folder(_VENDORS)]
     libraries += [os.path.realpath(path) for path in libraries if os.path.isabs(path)]
     stems = {os.path.basename(path).partition(".so")[0] for path in libraries}
     return tuple(stem + ("" if stem.endswith(".dll") else ".so") for stem in stems if stem)
