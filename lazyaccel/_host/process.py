@@ -9,11 +9,29 @@ from . import no_fork
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterable, Iterator
     from ctypes import CDLL
     from typing import Any
 
 _FORKED_WITHOUT_EXEC = 0x40  # the kernel's PF_FORKNOEXEC
+
+
+class _Libraries:
+    """The libraries that were loaded when their code had a certain total size."""
+
+    def __init__(self, paths: Iterable[str], code_size: int | None) -> None:
+        self.code_size = code_size
+        self._names = {path: os.path.basename(path) for path in sorted(paths)}
+        self._found: dict[tuple[str, ...], list[str]] = {}
+
+    def named(self, prefixes: tuple[str, ...]) -> list[str]:
+        if prefixes not in self._found:
+            found = [path for path, name in self._names.items() if name.startswith(prefixes)]
+            self._found[prefixes] = found
+        return self._found[prefixes].copy()
+
+
+_last_libraries = _Libraries((), None)
 
 
 class Process:
@@ -27,15 +45,14 @@ class Process:
         self._folder = f"/proc/{pid or 'self'}"
         self._own = pid is None
         self._maps: str | None = None
-        self._libraries: dict[str, str] | None = None
+        self._libraries: _Libraries | None = None
         self._open_files: set[str] | None = None
 
     def libraries(self, *prefixes: str) -> list[str]:
         """The paths of the loaded libraries whose file names start with one of `prefixes`."""
         if self._libraries is None:
-            paths = self._library_paths()
-            self._libraries = {path: os.path.basename(path) for path in paths}
-        return [path for path, name in self._libraries.items() if name.startswith(prefixes)]
+            self._libraries = self._current_libraries()
+        return self._libraries.named(prefixes)
 
     def handle(self, path: str) -> CDLL | None:
         """A handle on a library that is already loaded here. It never loads one."""
@@ -96,6 +113,17 @@ class Process:
         fields = _read(f"{self._folder}/stat").rpartition(")")[2].split()
         return Process(int(fields[1]) or 1) if int(fields[6]) & _FORKED_WITHOUT_EXEC else None
 
+    def _current_libraries(self) -> _Libraries:
+        # Listing them takes a millisecond beside torch, so first ask if any code came or went.
+        global _last_libraries
+        code_size = _code_size() if self._own else None
+        libraries = _last_libraries
+        if code_size is None or code_size != libraries.code_size:
+            libraries = _Libraries(self._library_paths(), code_size)
+            if code_size is not None:
+                _last_libraries = libraries
+        return libraries
+
     def _library_paths(self) -> set[str]:
         try:
             lines = self._read_maps().split("\n")
@@ -133,6 +161,14 @@ class Process:
                 yield int(thread), _read(f"{self._folder}/task/{thread}/{name}").strip()
             except (FileNotFoundError, ProcessLookupError):  # it has ended
                 continue
+
+
+def _code_size() -> int | None:
+    """The kernel's count of this process's library code, in KiB. gVisor and WSL1 keep none."""
+    try:
+        return int(_read("/proc/self/status").partition("\nVmLib:")[2].partition("kB")[0]) or None
+    except (OSError, ValueError):
+        return None
 
 
 def _python_threads() -> set[int | None]:
