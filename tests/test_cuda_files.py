@@ -157,8 +157,6 @@ def test_a_suspended_gpu_is_counted_without_being_woken(machine):
     ids=["no driver", "nouveau", "hidden by a container", "only its audio function"],
 )
 def test_the_pci_bus_explains_a_missing_driver(machine, pci_class, driver, state, words):
-    if driver and os.name != "posix":
-        pytest.skip("needs symbolic links")
     machine.pci(gpu_address(0), 0x10DE, 0x2330, pci_class, driver)
     probe = lazyaccel.probe("cuda")
     assert probe.state == state

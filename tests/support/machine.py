@@ -1,6 +1,9 @@
 """Lays out a machine's files under a folder, for LAZYACCEL_ROOT."""
 
+import os
 import uuid
+
+import pytest
 
 H100 = "NVIDIA H100 80GB HBM3"
 
@@ -19,12 +22,19 @@ class Machine:
         root.mkdir(exist_ok=True)
 
     def write(self, path, text=""):
-        file = self.root / path
+        file = self._place(path)
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(text if isinstance(text, bytes) else text.encode())
         return file
 
+    def _place(self, path):
+        if os.name == "nt" and ":" in path:
+            pytest.skip("needs a file system that allows colons, as sysfs has them")
+        return self.root / path
+
     def link(self, path, target):
+        if os.name == "nt":
+            pytest.skip("needs symbolic links")
         (self.root / path).parent.mkdir(parents=True, exist_ok=True)
         (self.root / path).symlink_to(target)
 
@@ -34,6 +44,8 @@ class Machine:
 
     def deny(self, *paths):
         """Root ignores this, so ask about such a machine through `support.running`."""
+        if os.name == "nt":
+            pytest.skip("needs POSIX permissions")
         for path in paths:
             (self.root / path).chmod(0)
 
