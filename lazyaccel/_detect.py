@@ -13,7 +13,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from ._records import Device
+    from ._backends import Backend
+    from ._records import Device, Inventory
 
 OVERRIDE_VARIABLE = "LAZYACCEL_BACKEND"
 
@@ -182,10 +183,18 @@ def _obstacle(
         # A framework's wheel brings a binding along, which must not outvote it.
         if _registry.is_built(name, builder) and not (objection and builder in _builds.BINDINGS):
             toolkit = _builds.build_of(builder).get(name) if builder in _builds.PACKAGES else None
-            if not (problem := backend._objection(found, toolkit)):
+            if not (problem := _objection(backend, found, toolkit)):
                 return None
             objection = objection or f"{builder} {problem}"
     return objection
+
+
+def _objection(backend: Backend, found: Inventory, toolkit: str | None) -> str | None:
+    try:
+        return backend._objection(found, toolkit)
+    except OSError:  # Descriptors have run out, say. That may pass, so nothing is remembered.
+        conclusions.clear()
+        return None
 
 
 def _explain_no_choice(package: str | None, among: tuple[str, ...] | None) -> str:

@@ -8,13 +8,17 @@ from collections.abc import Iterator, Sequence
 from .. import _registry
 from .._backends._finding import Finding
 from .._detect import OVERRIDE_VARIABLE, current, device_count
+from .._errors import LazyAccelError
 from .._host import files
 from . import _frameworks, _states
 
 
 def findings() -> tuple[Finding, ...]:
     """All that doctor has to say, faults first. It starts no runtime in this process."""
-    by_backend = {name: list(_examine(name)) for name in _registry.backends()}
+    try:
+        by_backend = {name: list(_examine(name)) for name in _registry.backends()}
+    except OSError as error:
+        raise LazyAccelError(f"the machine could not be read: {error}") from error
     has_working = any(_works(name, found) for name, found in by_backend.items())
     found = [_excused(finding, has_working) for of_one in by_backend.values() for finding in of_one]
     found += _surroundings()

@@ -26,12 +26,12 @@ def not_built_for(backend: Backend) -> Iterator[Finding]:
         others = [package for package in others if name in _builds.possible_backends(package)]
     if not others:
         return
-    builds = ", and ".join(f"{package} was built for {_targets(package)}" for package in others)
-    subject = f"only {' and '.join(able)}" if able else "no installed framework"
+    builds = "; ".join(f"{package} is for {_targets(package)}" for package in others)
+    verdict = "not every installed framework" if able else "no installed framework"
     yield Finding(
         name,
         "not-built",
-        f"This machine has {name} hardware, but {subject} can use it: {builds}.",
+        f"This machine has {name} hardware, but {verdict} was built for it: {builds}.",
         backend._remedies.get("not-built", f"Install a build for {name} in this environment."),
         is_fault=not able,
     )

@@ -37,6 +37,8 @@ class Cuda(Backend):
         "NVRM` says why it did not load: often Secure Boot, or a kernel upgrade.",
         "container": "Start it with `--gpus all` (Docker), `--device nvidia.com/gpu=all` (Podman), "
         "`--nv` (Apptainer) or a `nvidia.com/gpu` limit (Kubernetes).",
+        "not-built": "Install a CUDA build in this environment. On Linux that is torch's default "
+        "wheel (not `+cpu`), `jax[cuda12]` or `onnxruntime-gpu`.",
     }
 
     def scan(self, details: bool) -> Inventory:

@@ -99,7 +99,7 @@ def _builds(inventory: Inventory, toolkits: Mapping[str, str | None]) -> Iterato
             "cuda",
             "build-too-new",
             f"{package} {objection}.",
-            f"Install a {package} built for that major version of CUDA, or {upgrade}. On a "
+            f"Install a build of {package} for the driver's CUDA, or {upgrade}. On a "
             "data-centre GPU, a newer libcuda from NVIDIA's cuda-compat package also serves.",
             is_fault=len(objections) == len(toolkits),
         )
