@@ -95,14 +95,22 @@ class Channel:
 if sys.platform == "win32":
 
     def pipe() -> tuple[int, int]:
-        """A private pipe's reading and writing descriptors."""
+        """A private pipe's reading and writing descriptors, never 0, 1 or 2."""
         reader, writer = _winapi.CreatePipe(None, _CHUNK)
         return adopt(reader), adopt(writer)
 
     def adopt(inherited: int) -> int:
         """A private descriptor for a pipe end that the parent passed down."""
         os.set_handle_inheritable(inherited, False)
-        return msvcrt.open_osfhandle(inherited, os.O_NOINHERIT)
+        return _above_standard(msvcrt.open_osfhandle(inherited, os.O_NOINHERIT))
+
+    def _above_standard(descriptor: int) -> int:
+        if descriptor > 2:
+            return descriptor
+        try:  # A standard stream is closed, and what is printed must not land in the pipe.
+            return _above_standard(os.dup(descriptor))
+        finally:
+            os.close(descriptor)
 
     def _is_ready(descriptor: int, writing: bool, seconds: float) -> bool:
         # Anonymous pipes cannot be waited on.

@@ -14,6 +14,7 @@ from typing import IO, Any
 from .._errors import LazyAccelError
 from . import no_fork
 from .channel import Channel, ChannelError, pipe
+from .child_main import STARTING_VARIABLE
 
 # The parent's path is in place before any import, so the current folder counts only if it
 # counts for the parent. Nothing here runs the parent's __main__.
@@ -22,6 +23,8 @@ _BOOTSTRAP = (
     "from lazyaccel._host.child_main import main; main()"
 )
 _EXIT_GRACE = 0.5  # seconds
+_HAS_SIGPIPE = hasattr(signal, "SIGPIPE")
+_WINDOWS_CRASHES = 0xC0000000  # and up: NTSTATUS errors, which are known by their hexadecimal
 
 _running: set[Child] = set()
 _unreaped: list[subprocess.Popen[bytes]] = []
@@ -34,8 +37,9 @@ class ChildError(LazyAccelError):
 class Child:
     """A child running `target(channel, argument)`, where `target` is "module:function".
 
-    It ends, with whatever it started, on `close()` or when this process dies. Its output is
-    discarded unless `stdout` and `stderr` say otherwise, as they would to `subprocess`.
+    It ends on `close()` or when this process dies, and so does whatever it started, except on
+    Windows. Its output is discarded unless `stdout` and `stderr` say otherwise, as they would to
+    `subprocess`. Only `kill()` may be called while another thread is using it.
     """
 
     def __init__(
@@ -50,19 +54,23 @@ class Child:
         reap()
         if not sys.executable or getattr(sys, "frozen", False):
             raise ChildError("could not start: this program has no Python interpreter to run")
-        variables = {k: v for k, v in {**os.environ, **(env or {})}.items() if v is not None}
+        if STARTING_VARIABLE in os.environ:
+            # sys.executable is the application itself, or sitecustomize asks about devices.
+            raise ChildError("could not start: it would start another in turn, without end")
         try:
             with no_fork, ExitStack() as theirs, ExitStack() as ours:
                 reader, their_writer = _pipe(ours, theirs)
-                their_reader, writer = _pipe(theirs, ours)
-                their_lifeline, self._lifeline = _pipe(theirs, ours)
+                their_reader, writer = _pipe(ours if _HAS_SIGPIPE else theirs, ours)
+                their_lifeline, lifeline = _pipe(theirs, ours)
+                # While we hold a reading end too, writing to a dead child cannot raise SIGPIPE.
+                self._held = [lifeline, their_reader] if _HAS_SIGPIPE else [lifeline]
                 ends, options = _pass_down(their_reader, their_writer, their_lifeline)
                 self._process = subprocess.Popen(
                     _command(target, argument, ends),
                     stdin=subprocess.DEVNULL,
                     stdout=stdout,
                     stderr=stderr,
-                    env=variables,
+                    env=_environment(env or {}),
                     **options,
                 )
                 self._channel = Channel(reader, writer, self.is_alive)
@@ -79,6 +87,7 @@ class Child:
         return self._process.poll() is None
 
     def send(self, payload: bytes, timeout: float | None = None) -> None:
+        """Send one message. That the child has died may show only at the next `receive`."""
         try:
             self._channel.send(payload, _deadline(timeout))
         except (EOFError, TimeoutError) as error:
@@ -104,7 +113,7 @@ class Child:
         with suppress(OSError):
             if sys.platform == "win32":
                 self._process.kill()
-            else:
+            elif self.is_alive() or not _exists(self.pid):  # Else its number is a stranger's now.
                 os.killpg(self.pid, signal.SIGKILL)
 
     def close(self) -> None:
@@ -127,7 +136,8 @@ class Child:
     def _let_go(self) -> None:
         _running.remove(self)
         self._channel.close()
-        os.close(self._lifeline)
+        for descriptor in self._held:
+            os.close(descriptor)
 
     def _explain(self, error: Exception, timeout: float | None) -> ChildError:
         if isinstance(error, ChannelError):
@@ -136,11 +146,15 @@ class Child:
             return ChildError(f"gave no answer in {timeout:g} s")
         if not self.wait(_EXIT_GRACE):
             return ChildError("closed its pipe without answering")
+        if sys.platform != "win32" and signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+            return ChildError("ended without answering (how is unknown, as SIGCHLD is ignored)")
         return ChildError(describe_exit(self._process.returncode))
 
 
 def describe_exit(code: int) -> str:
     """A `returncode` in words: "exited with code 3" or "was killed by SIGSEGV"."""
+    if code >= _WINDOWS_CRASHES:
+        return f"exited with code 0x{code:X}"
     if code >= 0:
         return f"exited with code {code}"
     try:
@@ -155,6 +169,14 @@ def reap() -> None:
         _unreaped[:] = [process for process in _unreaped if process.poll() is None]
 
 
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
 def _deadline(timeout: float | None) -> float | None:
     return None if timeout is None else time.monotonic() + timeout
 
@@ -166,8 +188,27 @@ def _pipe(reader_owner: ExitStack, writer_owner: ExitStack) -> tuple[int, int]:
     return reader, writer
 
 
+def _environment(changes: Mapping[str, str | None]) -> dict[str, str]:
+    merged = {**os.environ, **changes, STARTING_VARIABLE: "1"}
+    variables = {name: value for name, value in merged.items() if value is not None}
+    if search_path := variables.get("PYTHONPATH"):
+        # After a chdir, "" and "." name a folder that this process never imported from.
+        entries = [entry or "." for entry in search_path.split(os.pathsep)]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(_means_the_same, entries))
+    return variables
+
+
+def _means_the_same(entry: str) -> bool:
+    try:
+        return os.path.isabs(entry) or os.path.abspath(entry) in sys.path
+    except OSError:  # The current folder has been deleted.
+        return False
+
+
 def _command(target: str, argument: str, ends: list[int]) -> list[str]:
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    if sys.version_info >= (3, 13):
+        flags.append("-P")  # Or else -c imports linecache from the current folder.
     path = [entry for entry in sys.path if isinstance(entry, str)]
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     if home not in path:  # found through "" before a chdir, say
@@ -194,7 +235,9 @@ def _disown_after_fork() -> None:
     # They are the parent's children. Holding their lifelines would keep them alive after it.
     for child in list(_running):
         child._let_go()
-        child.is_alive()  # Popen learns that it has nothing to wait for, and will not warn.
+        _unreaped.append(child._process)
+    while _unreaped:
+        _unreaped.pop().returncode = 0  # Popen has nothing to wait for, and must not warn.
 
 
 if hasattr(os, "register_at_fork"):
