@@ -141,7 +141,7 @@ class Recorder(files.Machine):
     def read(self, path: str) -> str | None:
         text = self._source.read(path)
         if text is not None:
-            self._files[path.strip("/")] = text
+            self._files.setdefault(path.strip("/"), text)
         return text
 
     def names(self, path: str, prefix: str) -> list[str]:
@@ -152,7 +152,7 @@ class Recorder(files.Machine):
     def link_name(self, path: str) -> str | None:
         name = self._source.link_name(path)
         if name is not None:
-            self._links[path.strip("/")] = name
+            self._links[path.strip("/")] = f".../{name}"  # The rest of the target was not read.
             self.exists(path)
         return name
 
@@ -208,9 +208,3 @@ def root_holding(snapshot: Mapping[str, Any]) -> Iterator[str]:
         files.machines.pop(top, None)
         if os.getpid() == owner:  # A forked child may leave the block before its parent does.
             shutil.rmtree(top, ignore_errors=True)
-
-
-def read_at_most(path: str, size: int) -> bytes:
-    """The start of a file that the user named. "-" is standard input."""
-    with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-        return file.read(size)

@@ -11,6 +11,9 @@ from .. import _builds, _registry
 from .._host import cache, replay
 from . import _format, _variables
 from ._models import MODELS, Model
+from ._variables import settable, settable_names
+
+__all__ = ["settable", "settable_names", "simulate"]
 
 _MOST_DEVICES = 1024
 
@@ -32,13 +35,16 @@ def simulate(
     packages: `["rocm"]` is a torch built for ROCm, and `{"jax": ["cuda"]}` names the package.
     The host's masks are unset meanwhile, and `env` sets variables of your own.
     """
+    for name, value in (env or {}).items():
+        if not isinstance(value, str):
+            raise ValueError(f"in env, {name} must be text, not {value!r}")
     machine = _machine(snapshot, counts)
     if built is not None:
         _install(machine, built)
-    variables = {name: machine["env"].get(name) for name in _variables.settable()}
+    variables = {**settable(machine["env"]), **(env or {})}
     with (
         replay.root_holding(machine) as root,
-        _variables.changed({**variables, **(env or {}), cache.ROOT_VARIABLE: root}),
+        _variables.instead_of_the_hosts({**variables, cache.ROOT_VARIABLE: root}),
     ):
         try:
             yield
@@ -51,6 +57,11 @@ def _machine(
 ) -> dict[str, Any]:
     if snapshot is None:
         return _model(counts)
+    if not isinstance(snapshot, str | os.PathLike | Mapping):
+        raise ValueError(
+            f"a snapshot is a path or parsed JSON, not {snapshot!r}. "
+            "A count needs its backend, as in simulate(cuda=8)."
+        )
     if counts:
         raise ValueError("simulate() takes a snapshot or counts of devices, not both")
     return _format.check(snapshot) if isinstance(snapshot, Mapping) else _format.load(snapshot)
@@ -74,7 +85,10 @@ def _install(machine: dict[str, Any], built: Built) -> None:
     wanted = _by_package(built)
     for package in _builds.PACKAGES:
         machine["builds"][package] = wanted.get(package, {})
-        machine["modules"][_builds.module_of(package)] = package in wanted
+        # A recorded child's answer is reached only through the binding that gave it.
+        module = _builds.module_of(package)
+        is_needed = package in _builds.BINDINGS and machine["modules"].get(module, False)
+        machine["modules"][module] = package in wanted or is_needed
     for name in _registry.backends():
         for package, module in _registry.get(name).packages.items():
             machine["modules"][module] = name in wanted.get(package, ())

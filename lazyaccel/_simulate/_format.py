@@ -6,10 +6,12 @@ import codecs
 import json
 import os
 from collections.abc import Callable, Mapping
+from itertools import accumulate, chain
 from typing import Any
 
 from .._errors import LazyAccelError
-from .._host.replay import LinkError, Replay, read_at_most
+from .._host.replay import LinkError, Replay
+from .._host.user import read_at_most
 
 FORMAT = "lazyaccel-snapshot"
 VERSION = 1
@@ -115,6 +117,13 @@ def _is_text(value: object) -> bool:
     return isinstance(value, str) and len(value) <= _LONGEST_TEXT
 
 
+def _is_variable(value: object) -> bool:
+    try:
+        return isinstance(value, str) and _is_text(value) and b"\0" not in os.fsencode(value)
+    except UnicodeError:
+        return False
+
+
 def _is_build(value: object) -> bool:
     return isinstance(value, dict) and all(
         _is_text(backend) and (toolkit is None or _is_text(toolkit))
@@ -144,7 +153,7 @@ _TEXT = f"text of at most {_LONGEST_TEXT} characters"
 _TABLES: dict[str, tuple[Callable[[object], bool], str]] = {
     "files": (_is_text, _TEXT),
     "links": (_is_text, "a path"),
-    "env": (_is_text, _TEXT),
+    "env": (_is_variable, f"{_TEXT}, with no NUL or lone surrogate"),
     "builds": (_is_build, "an object that gives each backend a version or null"),
     "modules": (lambda value: isinstance(value, bool), "true or false"),
     "answers": (_is_answer, 'an object with either a "value" or a "failure"'),
@@ -178,19 +187,26 @@ def _check_tree(snapshot: dict[str, Any]) -> None:
     for path in paths:
         if problem := _problem(path) or _not_canonical(path):
             raise SnapshotError(f"the path {_quote(path)} {problem}")
-    machine = Replay(snapshot)
+    machine, links = Replay(snapshot), snapshot["links"]
     # Every target is checked before any is followed, since one link may lead through another.
-    for follow in (False, True):
-        for path, target in snapshot["links"].items():
-            try:
-                if problem := _problem(target):
-                    raise LinkError(problem)
-                if follow:
-                    machine.resolve(f"{path.rpartition('/')[0]}/{target}")
-            except LinkError as error:
-                raise SnapshotError(
-                    f"the link {_quote(path)} to {_quote(target)} {error}"
-                ) from None
+    for path, problem in chain(
+        ((path, _problem(target)) for path, target in links.items()),
+        ((path, _escape(machine, links, path)) for path in links),
+    ):
+        if problem:
+            raise SnapshotError(f"the link {_quote(path)} to {_quote(links[path])} {problem}")
+
+
+def _escape(machine: Replay, links: Mapping[str, str], path: str) -> str | None:
+    folder, target = path.rpartition("/")[0], links[path]
+    folders = accumulate(folder.split("/"), "{}/{}".format)
+    if ".." in target.split("/") and any(each in links for each in folders):
+        return "may leave the snapshot's root, as it lies under another link"
+    try:
+        machine.resolve(f"{folder}/{target}")
+    except LinkError as error:
+        return str(error)
+    return None
 
 
 def _problem(path: str) -> str | None:

@@ -3,43 +3,62 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from .. import _registry
 from .._detect import OVERRIDE_VARIABLE
+from .._launch import _mark
 
 # OpenCL's settings name libraries to load. What they led to is replayed, and they are never set.
 _SETTINGS_LOAD_CODE = ("opencl",)
 
 
-def recorded() -> list[str]:
-    """Every variable that an answer rests on."""
+def relevant(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables in `env` that an answer rests on."""
     backends = map(_registry.get, _registry.backends())
     names = (name for backend in backends for name in (*backend.masks, *backend.settings))
-    return sorted({OVERRIDE_VARIABLE, *names})
+    return _only({OVERRIDE_VARIABLE, *names}, env)
 
 
-def settable() -> list[str]:
-    """Those that a stranger's file may set. Nothing is known of what a plugin's settings do."""
+def settable(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables in `env` that a stranger's file may set."""
+    return _only(settable_names(), env)
+
+
+def settable_names() -> list[str]:
     names = {OVERRIDE_VARIABLE}
     for name in _registry.backends():
         backend = _registry.get(name)
         names.update(backend.masks)
+        # Nothing is known of what a plugin's settings do.
         if name in _registry.BUILT_IN and name not in _SETTINGS_LOAD_CODE:
             names.update(backend.settings)
     return sorted(names)
 
 
 @contextmanager
-def changed(values: Mapping[str, str | None]) -> Iterator[None]:
-    """Set variables, or unset those given None, and put all of them back afterwards."""
-    before = {name: os.environ.get(name) for name in values}
+def instead_of_the_hosts(values: Mapping[str, str]) -> Iterator[None]:
+    """Unset the host's masks and set `values`. Afterwards undo that, and any pinning as well.
+
+    Not the whole environment: a library imported meanwhile may need what it has put there.
+    """
+    before = dict(os.environ)
+    touched = [*settable(before), _mark.VARIABLE, *values]
     try:
-        _assign(values)
+        _assign({name: values.get(name) for name in touched})
         yield
     finally:
-        _assign(before)
+        for mark in filter(None, map(_mark.in_force, _registry.backends())):
+            touched += mark.masks
+        _assign({name: before.get(name) for name in (*touched, *settable(os.environ))})
+
+
+def _only(names: Iterable[str], env: Mapping[str, str]) -> dict[str, str]:
+    # NAME_3 is the same setting for one device.
+    pattern = re.compile(f"(?:{'|'.join(map(re.escape, names))})(?:_[0-9]{{1,4}})?")
+    return {name: env[name] for name in sorted(env) if pattern.fullmatch(name)}
 
 
 def _assign(values: Mapping[str, str | None]) -> None:

@@ -14,14 +14,14 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from .._errors import LazyAccelError
-from . import _report, commands
+from . import _replay, _report, commands
 from ._output import add_json_option, complain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        code: int = arguments.run(arguments)
+        code = _replay.run(arguments)
         if sys.stdout:
             sys.stdout.flush()
     except (LazyAccelError, ValueError) as error:
@@ -39,8 +39,9 @@ def _parser() -> argparse.ArgumentParser:
         description="Report this machine's accelerators without starting any of them.",
     )
     add_json_option(parser)
+    _replay.add_options(parser, "masks_before")
     parser.set_defaults(run=_report.run, json=False)
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="subcommand")
     for found in pkgutil.iter_modules(commands.__path__):
         command = import_module(f"{commands.__name__}.{found.name}")
         summary = (command.__doc__ or "").partition("\n")[0]
@@ -48,5 +49,7 @@ def _parser() -> argparse.ArgumentParser:
             found.name.replace("_", "-"), help=summary, description=command.__doc__
         )
         command.configure(subparser)
+        if found.name in _replay.COMMANDS:
+            _replay.add_options(subparser, "masks_after")
         subparser.set_defaults(run=command.run)
     return parser
