@@ -10,7 +10,7 @@ import pytest
 
 import lazyaccel
 from lazyaccel._host import access
-from support import libraries
+from support import libraries, nvml
 from support.machine import gpu_address
 from support.running import IS_ROOT, PRELUDE, run
 
@@ -302,8 +302,6 @@ def test_a_jetsons_module_version_is_no_branch(
     ids=["healthy", "too new", "a Linux driver's libcuda"],
 )
 def test_wsl(machine, libcuda, install, stand_in_nvml, release, toolkit, faults):
-    from support import nvml
-
     pynvml = pytest.importorskip("pynvml")
     install(torch_for(cuda=toolkit) | {"pynvml.py": Path(pynvml.__file__).read_bytes()})
     machine.write("dev/dxg")
@@ -386,6 +384,33 @@ def test_no_uvm(healthy):
 def test_every_gpu_is_excluded(machine):
     machine.nvidia(1).edit_gpu(0, "Excluded:\t No", "Excluded:\t Yes")
     assert Report().faults == ["excluded"]
+
+
+PLUGIN = """
+from lazyaccel import Backend, Inventory
+class Acme(Backend):
+    name = "acme"
+    def scan(self, details):
+        return {}
+BACKEND = Acme()
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "faults", "notes"),
+    [
+        ("import missing_sdk", [], ["plugin"]),
+        (PLUGIN.format("1 / 0"), [], ["plugin"]),
+        (PLUGIN.format("Inventory('broken', 'the card fell off the bus')"), ["broken"], []),
+    ],
+    ids=["no import", "a bug", "its driver"],
+)
+def test_a_broken_plugin_is_a_fault_only_if_it_blames_its_driver(
+    healthy, install, source, faults, notes
+):
+    install({"lazyaccel_plugins/acme.py": source} | torch_for(cuda="13.0"))
+    report = Report()
+    assert (report.faults, report.notes, report.current) == (faults, notes, "cuda")
 
 
 # Access

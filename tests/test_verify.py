@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from lazyaccel._records import Device, Inventory
+from lazyaccel._verify import Check, overall
 from lazyaccel._verify._compare import Outcome, compare_devices, compare_fork
 from support import libraries
 from support.machine import gpu_address
@@ -146,8 +147,6 @@ def test_hardware_that_only_a_framework_can_start(machine):
 
 
 def test_having_compared_nothing_is_not_agreement():
-    from lazyaccel._verify import Check, overall
-
     skipped, agrees = (Check("cuda", "count", result, "") for result in ("skipped", "agrees"))
     assert [overall(c) for c in ([], [skipped], [skipped, agrees])] == ["unknown"] * 2 + ["agrees"]
 

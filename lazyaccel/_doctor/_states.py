@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from .._backends import Backend
 from .._backends._finding import Finding
 from .._host import access, files
+from .._plugins import Broken
 from .._records import Inventory
 
 # "/dev/kfd", or "/dev/accelN" for all that are numbered so
@@ -32,6 +33,9 @@ def of_hardware(backend: Backend, found: Inventory) -> Finding:
     if found.state == "unknown":
         problem = f"It is not known whether a device can be used: {found.reason}."
         return Finding(backend.name, "unknown", problem, _remedy(backend, "unknown"), False)
+    if found.state == "broken" and _is_plugins_own(backend, found.reason):
+        advice = "Update or uninstall the package that provides it. Other backends are unharmed."
+        return Finding(backend.name, "plugin", f"Its plugin fails: {found.reason}.", advice, False)
     problem = f"No device can be used: {found.reason}."
     if found.state != "denied":
         return Finding(backend.name, found.state, problem, _remedy(backend, found.state))
@@ -54,6 +58,12 @@ def of_masks(backend: Backend, found: Inventory) -> Iterator[Finding]:
     elif "is cut short" in found.reason:
         problem += f" That leaves {_devices(visible)}."
         yield Finding(backend.name, "mask-cut-short", problem, advice, visible < total)
+
+
+def _is_plugins_own(backend: Backend, reason: str) -> bool:
+    """A plugin whose own code fails is no evidence of any hardware."""
+    # "acme's scan() raised KeyError: 'x'"
+    return isinstance(backend, Broken) or bool(re.match(r"\w+'s \w+\(\) ", reason))
 
 
 def _denial(backend: Backend, reason: str) -> tuple[str, str, str]:
