@@ -10,45 +10,85 @@ from ._backends import Backend
 from ._host import cache, no_fork, packages
 from ._records import Inventory
 
-# By priority. Each is a module of _backends with a BACKEND, imported when a question reaches it.
-BUILT_IN = ("cuda", "rocm", "opencl")
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._plugins import Guarded
 
-_registered: dict[str, Backend] = {}
+# By priority. Each is a module of _backends with a BACKEND, imported when a question reaches it.
+BUILT_IN = ("mtia", "cuda", "rocm", "xpu", "hpu", "npu", "neuron", "tpu", "mps", "opencl")
+_RESERVED = (*BUILT_IN, "cpu")
+_NAMESPACE = "lazyaccel_plugins"
+
+_imported: dict[str, Backend] = {}
+_registered: dict[str, Guarded] = {}
 
 
 def backends() -> tuple[str, ...]:
     """The names of all backends, in priority order."""
-    return (*_registered, *BUILT_IN)
+    return (*_third_parties(), *BUILT_IN)
+
+
+def register(backend: Backend) -> None:
+    """Add a backend to this process, ahead of plugins and of the built-in ones."""
+    with no_fork:
+        from ._plugins import Guarded
+    guarded = Guarded(backend)
+    name = guarded.name
+    if name in _RESERVED or _registered.setdefault(name, guarded).backend is not backend:
+        raise ValueError(f"the name {name!r} is taken: give the backend another")
+    # Nothing else rests on which backends there are, and a probe's child must not run again.
+    cache.conclusions.clear()
 
 
 def check_name(name: str, source: str = "backend") -> str:
-    if name not in backends():
+    if name not in BUILT_IN and name not in _third_parties():
         raise ValueError(f"unknown {source} {name!r}: choose from {', '.join(backends())}")
     return name
 
 
 def get(name: str) -> Backend:
-    if check_name(name) in _registered:
-        return _registered[name]
-    module = f"{__package__}._backends.{name}"
+    if check_name(name) not in BUILT_IN:
+        with no_fork:
+            from ._plugins import load
+        return _registered.get(name) or load(_NAMESPACE, name)
+    if name not in _imported:
+        module = f"{__package__}._backends.{name}"
+        with no_fork:
+            __import__(module)
+        _imported[name] = sys.modules[module].BACKEND
+    return _imported[name]
+
+
+def _third_parties() -> tuple[str, ...]:
+    try:
+        plugins = _plugin_names()
+    except OSError:
+        cache.conclusions.clear()
+        plugins = ()
+    return tuple(dict.fromkeys((*_registered, *plugins))) if _registered else plugins
+
+
+@cache.cached
+def _plugin_names() -> tuple[str, ...]:
+    if not packages.folders(_NAMESPACE):
+        return ()
     with no_fork:
-        __import__(module)
-    backend: Backend = sys.modules[module].BACKEND
-    return backend
+        from ._plugins import discover
+    return discover(_NAMESPACE, _RESERVED)
 
 
 def known_packages() -> tuple[str, ...]:
     """Every package whose build can be read."""
-    extra = (package for backend in _registered.values() for package in backend.packages)
-    return tuple(dict.fromkeys((*_builds.PACKAGES, *extra)))
+    extra = [package for name in _third_parties() for package in get(name).packages]
+    return tuple(dict.fromkeys((*_builds.PACKAGES, *extra))) if extra else _builds.PACKAGES
 
 
 def is_built(name: str, package: str) -> bool:
     try:
-        if name in _registered:
-            module = _registered[name].packages.get(package)
-            return module is not None and packages.is_installed(module)
-        return package in _builds.PACKAGES and _builds.is_built(name, package)
+        if name in BUILT_IN:
+            return package in _builds.PACKAGES and _builds.is_built(name, package)
+        module = get(name).packages.get(package)
+        return module is not None and (not module or packages.is_installed(module))
     except OSError:
         cache.conclusions.clear()
         return False
@@ -64,7 +104,10 @@ def inventory(name: str, *, details: bool = False, masked: bool = True) -> Inven
     check_name(name)
     try:
         backend = get(name)
-        found = _scan(backend, details, tuple(map(os.environ.get, backend.settings)))
+        if getattr(backend, "_changes_on_start", False):
+            found = backend.scan(details)
+        else:
+            found = _scan(backend, details, tuple(map(os.environ.get, backend.settings)))
         return backend.select(found) if masked and found.state == "available" else found
     except Exception as error:
         cache.conclusions.clear()  # It may pass, so nothing may be remembered on its account.

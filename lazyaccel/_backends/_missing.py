@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
-
 from .._host import files, pci
 from .._records import Inventory
+
+_RENDER_GROUP = ("/dev/kfd", "/dev/dri/")
 
 
 def denied(node: str) -> Inventory:
@@ -16,9 +16,6 @@ def denied(node: str) -> Inventory:
     if files.in_container():
         return Inventory("denied", f"this container was started without {node}")
     return Inventory("denied", f"the driver is loaded, but there is no {node}")
-
-
-_RENDER_GROUP = ("/dev/kfd", "/dev/dri/")
 
 
 def unusable(what: str, cards: list[str], drivers: tuple[str, ...], node: str) -> Inventory:
@@ -35,7 +32,7 @@ def unusable(what: str, cards: list[str], drivers: tuple[str, ...], node: str) -
 
 def without_files(what: str) -> Inventory | None:
     """The answer where a GPU of any vendor can be present and show in no file."""
-    if sys.platform == "win32" and not files.root():
+    if files.platform() == "win32":
         return Inventory("unknown", f"Windows has no files that would show an {what}")
     if files.exists("/dev/dxg"):
         return Inventory("unknown", f"WSL2 has no files that would show an {what}")

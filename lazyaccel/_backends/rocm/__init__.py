@@ -26,6 +26,12 @@ class Rocm(Backend):
     dist_backend = "nccl"  # RCCL answers to that name.
     masks = (ROCR, HIP, CUDA)
     settings = (OVERRIDE,)
+    _remedies = {  # noqa: RUF012
+        "no-driver": "Install the amdgpu driver that comes with ROCm, and reboot.",
+        "container": "Start the container with `--device /dev/kfd --device /dev/dri`.",
+        "permission": "Run `sudo usermod -aG render,video $USER`, and log in again.",
+        "not-built": "Install the ROCm build of your framework: for torch, one marked +rocm.",
+    }
 
     def scan(self, details: bool) -> Inventory:
         with no_fork:
@@ -56,10 +62,20 @@ class Rocm(Backend):
             from ._runtime import start
         start()
 
+    def _is_integrated(self) -> bool:
+        with no_fork:
+            from ._scan import has_only_apus
+        return has_only_apus()
+
     def _runtime_devices(self) -> list[dict[str, str | None]]:
         from ._runtime import list_devices
 
         return list_devices()
+
+    def _use_runtime(self) -> bool:
+        from ._runtime import create_queue
+
+        return create_queue()
 
 
 BACKEND = Rocm()

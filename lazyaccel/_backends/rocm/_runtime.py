@@ -17,9 +17,10 @@ _SONAME = "libhsa-runtime64.so.1"
 _BUNDLERS = ("torch", "_rocm_sdk_core")
 _SUCCESS, _NOT_INITIALIZED = 0, 0x100B
 _VERSION_MAJOR = 0
-# What hsa_agent_get_info can be asked, and one of its answers.
-_DEVICE_TYPE, _LOCATION, _PRODUCT_NAME, _DOMAIN, _UUID = 17, 0xA006, 0xA009, 0xA00F, 0xA011
-_GPU = 1
+_GPU, _MULTI_PRODUCER = 1, 0
+# What hsa_agent_get_info can be asked.
+_QUEUE_MIN_SIZE, _DEVICE_TYPE = 13, 17
+_LOCATION, _PRODUCT_NAME, _DOMAIN, _UUID = 0xA006, 0xA009, 0xA00F, 0xA011
 
 
 def signs(process: Process) -> Sign | None:
@@ -58,14 +59,18 @@ def _has_kfd_open(process: Process) -> bool:
 def start() -> ctypes.CDLL:
     """Call hsa_init, which leaves HIP itself to start on first use."""
     hsa = _load()
-    if code := hsa.hsa_init():
+    _check(hsa, "hsa_init")
+    return hsa
+
+
+def _check(hsa: ctypes.CDLL, function: str, *arguments: object) -> None:
+    if code := getattr(hsa, function)(*arguments):
         text = ctypes.c_char_p()
         hsa.hsa_status_string(code, ctypes.byref(text))
         name = (text.value or b"an error").decode(errors="replace").partition(":")[0]
         raise InitError(
-            f"hsa_init failed with {name} ({code:#x}). Run `lazyaccel doctor` to see why."
+            f"{function} failed with {name} ({code:#x}). Run `lazyaccel doctor` to see why."
         )
-    return hsa
 
 
 def _load() -> ctypes.CDLL:
@@ -92,8 +97,28 @@ def _load() -> ctypes.CDLL:
 
 
 def list_devices() -> list[dict[str, str | None]]:
-    """The runtime's GPU agents. It has applied ROCR_ itself; HIP's mask is applied here."""
+    """The runtime's GPUs. It has applied ROCR_ itself; HIP's mask is applied here."""
     hsa = start()
+    gpus = [_describe(hsa, agent) for agent in _gpu_agents(hsa)]
+    if not (gpus and (variable := _mask.hip_variable())):
+        return gpus
+    parsed = _mask.parse_hip(os.environ[variable], [gpu["uuid"] for gpu in gpus])
+    return [gpus[position] for position in parsed.entries]
+
+
+def create_queue() -> bool:
+    """Reach the kernel, as hsa_init and listing agents do not in a forked child."""
+    hsa = start()
+    for agent in _gpu_agents(hsa)[:1]:
+        size, queue = _number(hsa, agent, _QUEUE_MIN_SIZE), ctypes.c_void_p()
+        unknown = ctypes.c_uint32(-1)
+        arguments = (size, _MULTI_PRODUCER, None, None, unknown, unknown, ctypes.byref(queue))
+        _check(hsa, "hsa_queue_create", ctypes.c_uint64(agent), *arguments)
+        return True
+    return False
+
+
+def _gpu_agents(hsa: ctypes.CDLL) -> list[int]:
     agents: list[int] = []
 
     def visit(agent: int, data: int | None) -> int:
@@ -101,13 +126,8 @@ def list_devices() -> list[dict[str, str | None]]:
         return _SUCCESS
 
     visitor = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_void_p)(visit)
-    if code := hsa.hsa_iterate_agents(visitor, None):
-        raise InitError(f"hsa_iterate_agents failed with {code:#x}")
-    gpus = [_describe(hsa, each) for each in agents if _number(hsa, each, _DEVICE_TYPE) == _GPU]
-    if not (gpus and (variable := _mask.hip_variable())):
-        return gpus
-    parsed = _mask.parse_hip(os.environ[variable], [gpu["uuid"] for gpu in gpus])
-    return [gpus[position] for position in parsed.entries]
+    _check(hsa, "hsa_iterate_agents", visitor, None)
+    return [agent for agent in agents if _number(hsa, agent, _DEVICE_TYPE) == _GPU]
 
 
 def _describe(hsa: ctypes.CDLL, agent: int) -> dict[str, str | None]:

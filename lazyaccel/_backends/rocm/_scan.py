@@ -10,7 +10,18 @@ from .. import _missing
 from . import OVERRIDE
 
 _NODES = "/sys/devices/virtual/kfd/kfd/topology/nodes"
-_VENDOR = 0x1002
+_VENDOR, _PROCESSOR_VENDOR = 0x1002, 0x1022
+_APUS = (
+    "gfx801",
+    "gfx902",
+    "gfx909",
+    "gfx90c",
+    "gfx1033",
+    "gfx1035",
+    "gfx1036",
+    "gfx1103",
+    "gfx115",
+)
 _ACCELERATOR_CLASS = 0x12  # where an MI300 is, having no display
 _VIDEO_MEMORY_HEAPS = (1, 2)
 _NAME_TABLES = ("/opt/amdgpu/share/libdrm/amdgpu.ids", "/usr/share/libdrm/amdgpu.ids")
@@ -20,6 +31,15 @@ def scan(details: bool) -> Inventory:
     found = _find(details)
     # Only AMD's own build of the module has a version; the kernel's has none.
     return found.replace(driver_version=files.read("/sys/module/amdgpu/version") or None)
+
+
+def has_only_apus() -> bool:
+    """Whether every AMD GPU is part of the processor, even where none can be used."""
+    if gpus := _gpu_nodes()[0]:
+        return all((_describe(fields).arch or "").startswith(_APUS) for fields in gpus.values())
+    # An APU shares its PCI slot with the processor's own functions, such as its USB controllers.
+    slots = {address[:-1] for address in pci.from_vendor(_PROCESSOR_VENDOR)}
+    return bool(_cards()) and all(card[:-1] in slots for card in _cards())
 
 
 def _find(details: bool) -> Inventory:
@@ -137,10 +157,14 @@ def _is_gpu(address: str) -> bool:
     return pci_class >> 16 == _ACCELERATOR_CLASS or pci.is_display(address)
 
 
+def _cards() -> list[str]:
+    return list(filter(_is_gpu, pci.from_vendor(_VENDOR)))
+
+
 def _without_gpus() -> Inventory:
     if unknown := _missing.without_files("AMD GPU"):
         return unknown
-    cards = list(filter(_is_gpu, pci.from_vendor(_VENDOR)))
+    cards = _cards()
     recent = [card for card in cards if pci.driver(card) != "radeon"]
     if cards and not recent:
         return Inventory("absent", f"the AMD GPU at {cards[0]} is too old for ROCm")

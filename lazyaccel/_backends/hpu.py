@@ -1,0 +1,110 @@
+"""Intel Gaudi. Its masks hold module ids, which are not the devices' indices."""
+
+from __future__ import annotations
+
+import os
+
+from .._host import files, no_fork, pci
+from .._records import Device, Inventory
+from . import Backend, _masks, _missing, _signs
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .._host.process import Process
+    from .._records import Sign
+
+# HABANA_VISIBLE_DEVICES is not one of them: the container runtime has already applied it.
+_MODULES, _ONE_MODULE = "HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"
+_VENDOR = 0x1DA3  # Intel's NPUs and others share the accel class.
+# Each class folder with the prefix of its nodes, for new drivers and old.
+_LAYOUTS = {"/sys/class/accel": "/dev/accel/accel", "/sys/class/habanalabs": "/dev/hl"}
+
+
+class Modules(Inventory):
+    ids: tuple[int | None, ...] = ()  # one for each device
+
+
+class Hpu(Backend):
+    name = "hpu"
+    dist_backend = "hccl"
+    masks = (_MODULES, _ONE_MODULE)
+    _remedies = {  # noqa: RUF012
+        "no-driver": "Install the habanalabs driver from Intel's Gaudi software.",
+        "container": "Start the container with `--runtime=habana -e HABANA_VISIBLE_DEVICES=all`.",
+        "not-built": "Install Intel's Gaudi bridge for torch, habana_frameworks.",
+    }
+
+    def scan(self, details: bool) -> Inventory:
+        nodes = _nodes()
+        if not nodes:
+            cards = pci.from_vendor(_VENDOR)
+            return _missing.unusable("Gaudi", cards, ("habanalabs",), "/dev/accel/accel*")
+        usable = [folder for folder, node in nodes.items() if files.can_use(node)]
+        if not usable:
+            return _missing.denied(next(iter(nodes.values())))
+        ids = tuple(files.read_int(f"{folder}/module_id") for folder in usable)
+        version = files.read("/sys/module/habanalabs/version") or None
+        return Modules("available", "", tuple(map(_describe, usable)), version, ids)
+
+    def select(self, inventory: Inventory) -> Inventory:
+        assert isinstance(inventory, Modules)
+        for variable in (_ONE_MODULE, _MODULES):
+            if variable in os.environ:
+                return _masks.pick(inventory, variable, inventory.ids)
+        return super().select(inventory)
+
+    def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
+        found = self.select(self.scan(False))
+        assert isinstance(found, Modules)
+        by_index = {
+            each.index: module for each, module in zip(found.devices, found.ids, strict=True)
+        }
+        ids = [by_index[device.index] for device in devices]
+        if None in ids:
+            with no_fork:
+                from .._errors import LazyAccelError
+            raise LazyAccelError("a Gaudi is chosen by its module id, and the driver gives none")
+        mask = ",".join(map(str, ids))
+        # The bridge would otherwise look for this rank's entry in a list of one.
+        return {_MODULES: mask, _ONE_MODULE: mask} if len(ids) == 1 else {_MODULES: mask}
+
+    def signs(self, process: Process) -> Sign | None:
+        return _signs.holding(process, ("libSynapse",), _open_device) or _signs.initialized(
+            process, "habana_frameworks.torch.hpu"
+        )
+
+
+def _nodes() -> dict[str, str]:
+    """Each Gaudi's sysfs folder, with its device node."""
+    for layout, node in _LAYOUTS.items():
+        prefix = os.path.basename(node)
+        found = {}
+        for minor in files.numbered(layout, prefix):
+            folder = f"{layout}/{prefix}{minor}"
+            if prefix == "hl":  # The old class is Gaudi's alone, and holds the attributes itself.
+                found[folder] = f"{node}{minor}"
+            elif files.read_int(f"{folder}/device/vendor", 16) == _VENDOR:
+                found[f"{folder}/device"] = f"{node}{minor}"
+        if found:
+            return found
+    return {}
+
+
+def _describe(folder: str) -> Device:
+    name = files.read(f"{folder}/device_type") or None
+    address = files.read(f"{folder}/pci_addr") or None
+    return Device(
+        "hpu",
+        kind="accelerator",
+        name=name,
+        pci_address=address,
+        arch=name and name.lower(),
+        numa_node=pci.numa_node(address) if address else None,
+    )
+
+
+def _open_device(process: Process) -> str | None:
+    return _signs.open_node(process, *_LAYOUTS.values())
+
+
+BACKEND = Hpu()

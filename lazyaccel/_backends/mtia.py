@@ -1,0 +1,41 @@
+"""Meta's MTIA. Nothing about its driver is public, so only torch can say what is there."""
+
+from __future__ import annotations
+
+from .._host import cache, packages
+from .._host.process import Process
+from .._records import Device, Inventory
+from . import Backend, _signs
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .._records import Sign
+
+
+class Mtia(Backend):
+    name = "mtia"
+    _changes_on_start = True
+
+    def scan(self, details: bool) -> Inventory:
+        process = Process()
+        sign = self.signs(process)
+        if sign is not None and sign.stage == "started":  # Before that, counting would start it.
+            count = process.flag("torch.mtia", "device_count")()
+            devices = (Device("mtia", kind="accelerator"),) * count
+            return Inventory("available", "", devices) if count else _NO_DEVICE
+        if sign is not None or packages.is_installed("mtia"):
+            cache.conclusions.clear()  # current() must look again, in case torch has started it.
+            return Inventory(
+                "unknown", "MTIA devices can be counted only once torch has started it"
+            )
+        return Inventory("absent", "the MTIA runtime is not installed")
+
+    def signs(self, process: Process) -> Sign | None:
+        return _signs.bad_fork(process, "torch._C", "_mtia_isInBadFork") or _signs.initialized(
+            process, "torch.mtia"
+        )
+
+
+_NO_DEVICE = Inventory("absent", "torch has started MTIA, and counts no device")
+
+BACKEND = Mtia()

@@ -1,0 +1,140 @@
+"""AWS Inferentia and Trainium. A device is a logical NeuronCore, which is what the mask counts."""
+
+from __future__ import annotations
+
+import os
+
+from .._host import files, no_fork, pci
+from .._records import Device, Inventory
+from . import Backend, _masks, _missing, _signs
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .._host.process import Process
+    from .._records import Sign
+
+_CORES, _HOW_MANY = "NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES"
+_GROUPING = "NEURON_LOGICAL_NC_CONFIG"
+_SYSFS = "/sys/devices/virtual/neuron_device"  # It has no link to the PCI device.
+_VENDOR = 0x1D0F  # Amazon's network cards and disks have it too.
+_MODELS: dict[int | None, str] = {
+    **dict.fromkeys(range(0x7064, 0x7068), "Inferentia"),
+    0x7164: "Trainium1",
+    0x7264: "Inferentia2",
+    0x7364: "Trainium2",
+}
+_PHYSICAL_CORES = {"Inferentia": 4, "Trainium1": 2, "Inferentia2": 2, "Trainium2": 8}
+_GROUPED = "Trainium2"  # It joins its cores in pairs unless told otherwise.
+
+
+class Cores(Inventory):
+    # Whether the chips here are the host's first, so that a core has only one possible number.
+    starts_at_zero: bool = True
+
+
+class Neuron(Backend):
+    name = "neuron"
+    device_type = "xla"
+    dist_backend = "xla"
+    masks = (_CORES, _HOW_MANY)
+    settings = (_GROUPING,)
+    _remedies = {  # noqa: RUF012
+        "no-driver": "Install the aws-neuronx-dkms driver.",
+        "container": "Start the container with `--device /dev/neuron0`, and so on for each chip.",
+        "not-built": "Install torch-neuronx or jax-neuronx from the AWS Neuron SDK.",
+    }
+
+    def scan(self, details: bool) -> Inventory:
+        chips = files.numbered("/dev", "neuron")
+        usable = [chip for chip in chips if files.can_use(f"/dev/neuron{chip}")]
+        if not usable:
+            if known := chips or files.numbered(_SYSFS, "neuron"):
+                return _missing.denied(f"/dev/neuron{known[0]}")
+            return _missing.unusable("Neuron chip", _cards(), ("neuron-driver",), "/dev/neuron*")
+        devices: list[Device] = []
+        for chip in usable:
+            name = files.read(f"{_SYSFS}/neuron{chip}/info/architecture/device_name")
+            name = name or next((_MODELS[pci.device_id(card)] for card in _cards()), None)
+            if not (count := _count_cores(chip, name)):
+                return Inventory("unknown", _why_uncounted(chip, name))
+            devices += [Device("neuron", kind="accelerator", name=name)] * count
+        version = files.read("/sys/module/neuron/version") or None
+        return Cores("available", "", tuple(devices), version, usable[-1] == len(usable) - 1)
+
+    def select(self, inventory: Inventory) -> Inventory:
+        assert isinstance(inventory, Cores)
+        total = len(inventory.devices)
+        if _CORES in os.environ:
+            variable, cores = _CORES, parse_cores(os.environ[_CORES])
+            if cores is None:
+                return _masks.undecided(inventory, _CORES, "it is not one rising run, like 2-5")
+            if not inventory.starts_at_zero:
+                why = "this process has only some of the host's chips, which may be renumbered"
+                return _masks.undecided(inventory, _CORES, why)
+        elif _HOW_MANY in os.environ:
+            if (count := files.number(os.environ[_HOW_MANY])) is None:
+                return _masks.undecided(inventory, _HOW_MANY, "it is not a number")
+            variable, cores = _HOW_MANY, range(count or total)
+        else:
+            return super().select(inventory)
+        if cores.stop <= total:
+            return inventory.showing(cores, _masks.explain(variable, True))
+        problem = f"there are only {total} cores"
+        if cores.start < total:
+            return _masks.undecided(inventory, variable, problem)
+        return inventory.showing((), _masks.explain(variable, False, problem))
+
+    def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
+        found, mask = self.scan(False), parse_cores(os.environ.get(_CORES, ""))
+        if isinstance(found, Cores) and not found.starts_at_zero:
+            return {_HOW_MANY: str(len(devices))}  # The runtime then takes that many free cores.
+        cores = sorted((mask.start if mask else 0) + (device.index or 0) for device in devices)
+        if cores[-1] - cores[0] >= len(cores):
+            with no_fork:
+                from .._errors import LazyAccelError
+            raise LazyAccelError(f"a process's NeuronCores must be consecutive, unlike {cores}")
+        return {_CORES: f"{cores[0]}-{cores[-1]}" if len(cores) > 1 else str(cores[0])}
+
+    def signs(self, process: Process) -> Sign | None:
+        return _signs.holding(process, ("libnrt",), _open_chip)
+
+
+def parse_cores(mask: str) -> range | None:
+    """Read "3", "3-6", "3,4,5,6" or "3-5,6". None unless the cores form one rising run."""
+    run = None
+    for entry in mask.split(","):
+        low, dash, high = entry.strip(_masks.SPACE).partition("-")
+        first, last = files.number(low), files.number(high if dash else low)
+        if first is None or last is None or last < first or (run and first != run.stop):
+            return None
+        run = range(run.start if run else first, last + 1)
+    return run
+
+
+def _cards() -> list[str]:
+    return [address for address in pci.from_vendor(_VENDOR) if pci.device_id(address) in _MODELS]
+
+
+def _count_cores(chip: int, name: str | None) -> int:
+    """A chip's logical cores, or 0. The driver's own core_count is for root alone."""
+    if name in _PHYSICAL_CORES and name != _GROUPED:
+        return _PHYSICAL_CORES[name]
+    physical = _PHYSICAL_CORES.get(name or "") or len(
+        files.numbered(f"{_SYSFS}/neuron{chip}", "neuron_core")
+    )
+    grouping = os.environ.get(_GROUPING, "2" if name == _GROUPED else "")
+    return physical // int(grouping) if grouping in ("1", "2") else 0
+
+
+def _why_uncounted(chip: int, name: str | None) -> str:
+    what = f"how many cores /dev/neuron{chip} ({name or 'an unnamed chip'}) offers is not known"
+    if _GROUPING in os.environ:
+        return f"{what} with {_masks.quote(_GROUPING)}"
+    return f"{what} unless {_GROUPING} is set"
+
+
+def _open_chip(process: Process) -> str | None:
+    return _signs.open_node(process, "/dev/neuron")
+
+
+BACKEND = Neuron()

@@ -1,0 +1,99 @@
+"""Huawei Ascend. Its mask counts the devices that are present, not the N of /dev/davinciN."""
+
+from __future__ import annotations
+
+import os
+
+from .._host import files, pci
+from .._records import Device, Inventory, Sign
+from . import Backend, _masks, _missing, _signs
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .._host.process import Process
+
+# ASCEND_VISIBLE_DEVICES is not a mask here: the container runtime has already applied it.
+_MASK = "ASCEND_RT_VISIBLE_DEVICES"
+_NODE, _MANAGER = "/dev/davinci", "/dev/davinci_manager"
+_LIBRARIES = ("libascendcl", "libascend_hal")
+_VENDOR = 0x19E5  # Huawei's network cards and bridges have it too.
+_MODELS: dict[int | None, str | None] = {
+    **dict.fromkeys((0xD100, 0xD500, 0xD801)),
+    0xD802: "Ascend 910B",
+    0xD803: "Ascend 910C",
+}
+
+
+class Npu(Backend):
+    name = "npu"
+    dist_backend = "hccl"
+    masks = (_MASK,)
+    _remedies = {  # noqa: RUF012
+        "no-driver": "Install Huawei's Ascend driver and firmware.",
+        "container": "Start the container with the Ascend runtime and ASCEND_VISIBLE_DEVICES.",
+        "not-built": "Install torch-npu, in the version that matches torch.",
+    }
+
+    def scan(self, details: bool) -> Inventory:
+        nodes = [f"{_NODE}{minor}" for minor in files.numbered("/dev", "davinci")]
+        if not nodes:
+            return _missing.unusable("Ascend NPU", _cards(), ("devdrv_device_driver",), f"{_NODE}*")
+        if files.exists(_MANAGER) and not files.can_use(_MANAGER):
+            return _missing.denied(_MANAGER)
+        if not (count := sum(map(files.can_use, nodes))):
+            return _missing.denied(nodes[0])
+        # Nothing links a node to its card, so a name is known only when all cards agree.
+        names = {_MODELS[pci.device_id(card)] for card in _cards()} if details else set()
+        device = Device("npu", kind="accelerator", name=names.pop() if len(names) == 1 else None)
+        return Inventory("available", "", (device,) * count)
+
+    def select(self, inventory: Inventory) -> Inventory:
+        if _MASK not in os.environ:
+            return super().select(inventory)
+        positions, problem = parse_mask(os.environ[_MASK], len(inventory.devices))
+        return inventory.showing(positions, _masks.explain(_MASK, positions, problem))
+
+    def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
+        found = self.select(self.scan(False)).devices
+        wanted = {device.index for device in devices}
+        return {_MASK: ",".join(str(n) for n, each in enumerate(found) if each.index in wanted)}
+
+    def signs(self, process: Process) -> Sign | None:
+        if not process.libraries(*_LIBRARIES):
+            return None
+        sign = (
+            _signs.bad_fork(process, "torch_npu._C", "_npu_isInBadFork")
+            or _signs.holding(process, _LIBRARIES, _open_device)
+            or _signs.initialized(process, "torch_npu.npu")
+        )
+        if sign is None and _MANAGER in _signs.open_nodes(process):
+            return Sign("uncertain", f"{_MANAGER} is open, perhaps only to count the devices.")
+        return sign
+
+
+def parse_mask(mask: str, count: int) -> tuple[list[int], str]:
+    """The chosen positions, and why the list was cut short or voided."""
+    ids, problem = [], ""
+    for entry in mask.removesuffix(",").split(",") if mask else ():
+        rest = entry.lstrip("0123456789")
+        if (number := files.number(entry.removesuffix(rest))) is not None:
+            ids.append(number)
+        if rest or number is None:
+            problem = f"{entry!r} is not a plain number"
+            break
+    if ids != sorted(set(ids)):
+        return [], "its entries must rise"
+    if beyond := [each for each in ids if each >= count]:
+        return ids[: -len(beyond)], _masks.not_an_index(str(beyond[0]), count)
+    return ids, problem
+
+
+def _cards() -> list[str]:
+    return [address for address in pci.from_vendor(_VENDOR) if pci.device_id(address) in _MODELS]
+
+
+def _open_device(process: Process) -> str | None:
+    return _signs.open_node(process, _NODE)
+
+
+BACKEND = Npu()

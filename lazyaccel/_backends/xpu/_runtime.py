@@ -1,0 +1,122 @@
+"""Starts Level Zero through its loader: for `init()`, or in a disposable child."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
+
+from ..._errors import InitError, LazyAccelError
+from ..._records import Record
+from . import SELECTOR, _mask
+
+_LOADER = "ze_loader.dll" if sys.platform == "win32" else "libze_loader.so.1"
+_GPU_ONLY, _GPU, _INTEGRATED = 1, 1, 1
+_UNINITIALIZED = 0x78000001
+# The first field of each structure says which one it is.
+_DEVICE_PROPERTIES, _CONTEXT, _DEVICE_MEMORY, _PCI_PROPERTIES = 0x3, 0xD, 0x15, 0x10008
+_HEADER = (("stype", c_uint32), ("next", c_void_p))
+
+
+class _Properties(ctypes.Structure):
+    _fields_ = (
+        *_HEADER,
+        *((name, c_uint32) for name in ("type", "vendor", "model", "flags")),
+        ("unread", c_uint64 * 10),
+        ("name", ctypes.c_char * 256),
+    )
+
+
+class _Pci(ctypes.Structure):
+    _fields_ = (
+        *_HEADER,
+        *((name, c_uint32) for name in ("domain", "bus", "slot", "function")),
+        ("unread", c_uint64 * 2),
+    )
+
+
+class _Description(ctypes.Structure):
+    """What a context and an allocation are asked for with. Zero is each field's default."""
+
+    _fields_ = (*_HEADER, ("flags", c_uint32), ("ordinal", c_uint32))
+
+
+class _Gpu(Record):
+    driver: int
+    handle: int
+    name: str | None
+    is_discrete: bool
+
+
+def start() -> ctypes.CDLL:
+    """Call zeInit for GPUs alone. It creates no context."""
+    try:
+        loader = ctypes.CDLL(_LOADER)
+    except OSError as error:
+        raise LazyAccelError(
+            f"the Level Zero loader cannot be loaded ({error}). Install it (libze1 on Debian)."
+        ) from error
+    _check(loader, "zeInit", _GPU_ONLY)
+    return loader
+
+
+def list_devices() -> list[dict[str, str | None]]:
+    """The GPUs as PyTorch lists them. The driver has applied its mask; the rest is done here."""
+    loader = start()
+    return [
+        {"name": gpu.name, "uuid": None, "pci_address": _pci_address(loader, gpu.handle)}
+        for gpu in _gpus(loader)
+    ]
+
+
+def allocate() -> bool:
+    """Reach the kernel, as zeInit and listing devices do not in a forked child."""
+    loader = start()
+    for gpu in _gpus(loader)[:1]:
+        driver, context, memory = c_void_p(gpu.driver), c_void_p(), c_void_p()
+        _check(loader, "zeContextCreate", driver, byref(_Description(_CONTEXT)), byref(context))
+        request = (byref(_Description(_DEVICE_MEMORY)), c_size_t(4096), c_size_t(0))
+        _check(loader, "zeMemAllocDevice", context, *request, c_void_p(gpu.handle), byref(memory))
+        return True
+    return False
+
+
+def _gpus(loader: ctypes.CDLL) -> list[_Gpu]:
+    gpus = []
+    for driver in _handles(loader, "zeDriverGet"):
+        for device in _handles(loader, "zeDeviceGet", c_void_p(driver)):
+            found = _Properties(_DEVICE_PROPERTIES)
+            _check(loader, "zeDeviceGetProperties", c_void_p(device), byref(found))
+            if found.type == _GPU:
+                name = found.name.decode(errors="replace") or None
+                gpus.append(_Gpu(driver, device, name, not found.flags & _INTEGRATED))
+    if SELECTOR in os.environ:
+        gpus = [gpus[n] for n in _mask.parse_selector(os.environ[SELECTOR], len(gpus)).entries]
+    gpus = [gpu for gpu in gpus if gpu.is_discrete] or gpus
+    return [gpu for gpu in gpus if gpu.driver == gpus[0].driver]
+
+
+def _handles(loader: ctypes.CDLL, function: str, *owner: c_void_p) -> list[int]:
+    count = c_uint32()
+    _check(loader, function, *owner, byref(count), None)
+    handles = (c_void_p * count.value)()
+    if count.value:
+        _check(loader, function, *owner, byref(count), handles)
+    return list(filter(None, handles[: count.value]))
+
+
+def _pci_address(loader: ctypes.CDLL, device: int) -> str | None:
+    found = _Pci(_PCI_PROPERTIES)
+    function = getattr(loader, "zeDevicePciGetPropertiesExt", None)
+    if function is None or function(c_void_p(device), byref(found)):
+        return None
+    return f"{found.domain:04x}:{found.bus:02x}:{found.slot:02x}.{found.function}"
+
+
+def _check(loader: ctypes.CDLL, function: str, *arguments: object) -> None:
+    if code := getattr(loader, function)(*arguments):
+        meaning = ": no Level Zero driver found a GPU" if code == _UNINITIALIZED else ""
+        raise InitError(
+            f"{function} failed with {code:#x}{meaning}. Run `lazyaccel doctor` to see why."
+        )

@@ -1,0 +1,132 @@
+"""Finds Intel GPUs on the i915 and xe drivers, in the order that ZE_AFFINITY_MASK counts them."""
+
+from __future__ import annotations
+
+import os
+
+from ..._host import files, pci
+from ..._records import Device, Inventory, Record
+from .. import _missing
+from . import HIERARCHY, ORDER
+
+_VENDOR = 0x8086
+_DRIVERS = ("i915", "xe")
+_INTEGRATED_SLOT = "0000:00:02."
+# The families that Intel's compute runtime supports, oldest first, with spans of their PCI ids.
+_DISCRETE = {
+    "dg1": ((0x4905, 0x4909),),
+    "dg2": ((0x4F80, 0x4F88), (0x5690, 0x5697), (0x56A0, 0x56C2)),
+    "pvc": ((0x0B69, 0x0B69), (0x0B6E, 0x0B6E), (0x0BD0, 0x0BDB)),
+    "bmg": ((0xE202, 0xE223),),
+    "cri": ((0x674C, 0x6750),),
+}
+_INTEGRATED = {
+    "tgl": ((0x9A40, 0x9A78),),
+    "rkl": ((0x4C80, 0x4C9F),),
+    "adl": ((0x4600, 0x46FF), (0xA700, 0xA7FF)),  # and Raptor Lake
+    "mtl": ((0x7D00, 0x7DFF),),  # and Arrow Lake
+    "lnl": ((0x6420, 0x6420), (0x64A0, 0x64B0)),
+    "ptl": ((0xB080, 0xB0B0), (0xFD80, 0xFD81)),
+    "nvl": ((0xD740, 0xD75F),),
+}
+_FAMILIES = _DISCRETE | _INTEGRATED
+
+
+class Unit(Record):
+    """What Level Zero offers as one device: a card, or one of its tiles."""
+
+    is_discrete: bool
+    generation: int  # greater is newer
+    tiles: int  # how many lie within it
+
+
+class Gpus(Inventory):
+    units: tuple[Unit, ...] = ()  # one for each device
+    is_flat: bool = False  # whether tiles are devices in their own right
+
+
+def scan(details: bool) -> Inventory:
+    bound = [
+        a for name in _DRIVERS for a in files.names(f"/sys/bus/pci/drivers/{name}") if ":" in a
+    ]
+    # A server has hundreds of Intel PCI functions, so the bus is read only to explain a "no".
+    nodes = _render_nodes(bound) or _render_nodes(_cards())
+    if not nodes:
+        return _without_gpus()
+    usable = sorted((card for card in nodes if files.can_use(nodes[card])), key=pci.bus_order)
+    if not usable:
+        return _missing.denied(nodes[min(nodes, key=lambda card: not _is_discrete(card))])
+    if os.environ.get(ORDER) != "1":
+        usable.sort(key=lambda card: not _is_discrete(card))
+
+    hierarchy = os.environ.get(HIERARCHY)
+    is_flat = hierarchy in ("FLAT", "COMBINED") or (
+        hierarchy != "COMPOSITE" and _family(usable[0]) == "pvc"
+    )
+    devices: list[Device] = []
+    units: list[Unit] = []
+    for card in usable:
+        family = _family(card)
+        tiles = _count_tiles(card) if family == "pvc" else 1
+        copies = tiles if is_flat else 1
+        generation = list(_FAMILIES).index(family) if family else len(_FAMILIES)
+        numa_node = pci.numa_node(card) if details else None
+        devices += [Device("xpu", pci_address=card, arch=family, numa_node=numa_node)] * copies
+        units += [Unit(_is_discrete(card), generation, tiles // copies)] * copies
+    return Gpus("available", "", tuple(devices), None, tuple(units), is_flat)
+
+
+def has_only_integrated() -> bool:
+    return bool(_cards()) and not any(map(_is_discrete, _cards()))
+
+
+def _cards() -> list[str]:
+    return list(filter(pci.is_display, pci.from_vendor(_VENDOR)))
+
+
+def _family(card: str) -> str | None:
+    model = pci.device_id(card) or 0
+    known = (name for name, spans in _FAMILIES.items() for a, b in spans if a <= model <= b)
+    return next(known, None)
+
+
+def _is_supported(card: str) -> bool:
+    # An id that is not in the table is an old part on i915, and a new one on xe.
+    return _family(card) is not None or pci.driver(card) == "xe"
+
+
+def _is_discrete(card: str) -> bool:
+    family = _family(card)
+    return family in _DISCRETE if family else not card.startswith(_INTEGRATED_SLOT)
+
+
+def _render_nodes(cards: list[str]) -> dict[str, str]:
+    return {
+        card: f"/dev/dri/renderD{minor}"
+        for card in cards
+        if pci.driver(card) in _DRIVERS and _is_supported(card)
+        for minor in files.numbered(f"{pci.DEVICES}/{card}/drm", "renderD")
+    }
+
+
+def _count_tiles(card: str) -> int:
+    """Only for Ponte Vecchio: on other parts a second GT is the media engine, not a tile."""
+    folder = f"{pci.DEVICES}/{card}"
+    tiles = files.numbered(folder, "tile") or [
+        gt
+        for minor in files.numbered(f"{folder}/drm", "card")
+        for gt in files.numbered(f"{folder}/drm/card{minor}/gt", "gt")
+    ]
+    return len(tiles) or 1
+
+
+def _without_gpus() -> Inventory:
+    if unknown := _missing.without_files("Intel GPU"):
+        return unknown
+    cards = _cards()
+    supported = list(filter(_is_supported, cards))
+    if cards and not supported:
+        if pci.driver(cards[0]) == "i915":
+            return Inventory("absent", f"the Intel GPU at {cards[0]} is too old to be an XPU")
+        return Inventory("absent", f"the Intel GPU at {cards[0]} is not a model known as an XPU")
+    return _missing.unusable("Intel GPU", supported, _DRIVERS, "/dev/dri/renderD*")
