@@ -1,0 +1,139 @@
+"""A libcuda and an NVML for the one GPU of a simulated machine, made of Python functions."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable
+from ctypes import c_int, c_void_p
+from typing import Any
+
+from ..._host import stand_ins
+from ..._host.elf import address_of, store
+from ..._records import Device
+from . import BACKEND
+from ._driver_names import NAMES
+
+_NOT_INITIALIZED, _NOT_SUPPORTED = 3, 801
+_NVML_INVALID_ARGUMENT, _NVML_NOT_SUPPORTED = 2, 3
+_VERSION, _ANY_VERSION = 13020, 99000
+_ERROR_TEXT = ctypes.create_string_buffer(b"not part of lazyaccel's simulated GPU")
+_CAPABILITY, _MEMORY = (9, 0), 80 << 30
+_INT = 0xFFFFFFFF
+
+
+def provide(on_init: Callable[[], None]) -> None:
+    """Load both. `on_init` runs inside every cuInit."""
+    _provide_driver(on_init)
+    inventory = BACKEND.scan(details=False)
+    _provide_nvml(inventory.devices[0], inventory.driver_version or "")
+
+
+def _provide_driver(on_init: Callable[[], None]) -> None:
+    started = runtime_is_asking = False
+
+    def init() -> int:
+        nonlocal started
+        started = True
+        on_init()
+        return 0
+
+    def export_table() -> int:
+        nonlocal runtime_is_asking
+        runtime_is_asking = True
+        return _NOT_SUPPORTED
+
+    def version(output: int) -> int:
+        # cudart asks for a private table, then for the version, and gives up before cuInit if the
+        # driver is older than itself. That must not pass for a clean import.
+        nonlocal runtime_is_asking
+        answer, runtime_is_asking = _ANY_VERSION if runtime_is_asking else _VERSION, False
+        return _answer(output, c_int, answer)
+
+    def once_started(output: int, kind: Any, value: int) -> int:
+        return _answer(output, kind, value) if started else _NOT_INITIALIZED
+
+    def look_up(name: int, output: int, status: int = 0) -> int:
+        store(status, c_int, 0)
+        return _answer(output, c_void_p, symbols.get(ctypes.string_at(name).decode(), other))
+
+    functions: dict[str, Callable[..., int]] = {
+        "cuInit": init,
+        "cuDriverGetVersion": version,
+        "cuGetExportTable": export_table,
+        "cuGetProcAddress": lambda name, output: look_up(name, output),
+        "cuGetProcAddress_v2": lambda name, output, _, __, status: look_up(name, output, status),
+        "cuGetErrorName": _describe_error,
+        "cuGetErrorString": _describe_error,
+        "cuDeviceGetCount": lambda output: once_started(output, c_int, 1),
+        "cuDeviceGet": lambda output: once_started(output, c_int, 0),
+        "cuCtxGetCurrent": lambda output: once_started(output, c_void_p, 0),
+    }
+    other = address_of(lambda: _NOT_SUPPORTED if started else _NOT_INITIALIZED)
+    symbols = {**dict.fromkeys(NAMES, other), **_addresses(functions)}
+    stand_ins.provide("libcuda", symbols, "cu", other)
+
+
+def _provide_nvml(gpu: Device, driver_version: str) -> None:
+    def succeed() -> int:
+        return 0
+
+    def by_index(index: int, output: int) -> int:
+        return _NVML_INVALID_ARGUMENT if index & _INT else _answer(output, c_void_p, 1)
+
+    def capability(_: int, major: int, minor: int) -> int:
+        return _answer(major, c_int, _CAPABILITY[0]) or _answer(minor, c_int, _CAPABILITY[1])
+
+    def fill(output: int, layout: str, *values: object) -> int:
+        data = struct.pack(layout, *values)
+        ctypes.memmove(output, data, len(data))
+        return 0
+
+    def text(output: int, size: int, value: str | None) -> int:
+        data = (value or "").encode()[: (size & _INT) - 1]
+        return fill(output, f"{len(data)}sx", data)
+
+    address = (gpu.pci_address or "").upper().encode()
+    functions: dict[str, Callable[..., int]] = {
+        **dict.fromkeys(["Init", "Init_v2", "InitWithFlags", "Shutdown"], succeed),
+        "SystemGetDriverVersion": lambda output, size: text(output, size, driver_version),
+        "SystemGetCudaDriverVersion": lambda output: _answer(output, c_int, _VERSION),
+        "DeviceGetCount": lambda output: _answer(output, c_int, 1),
+        "DeviceGetHandleByIndex": by_index,
+        "DeviceGetHandleByUUID": lambda _, output: by_index(0, output),
+        "DeviceGetHandleByPciBusId": lambda _, output: by_index(0, output),
+        "DeviceGetIndex": lambda _, output: _answer(output, c_int, 0),
+        "DeviceGetMinorNumber": lambda _, output: _answer(output, c_int, 0),
+        "DeviceGetName": lambda _, output, size: text(output, size, gpu.name),
+        "DeviceGetUUID": lambda _, output, size: text(output, size, gpu.uuid),
+        "DeviceGetCudaComputeCapability": capability,
+        "DeviceGetMemoryInfo": lambda _, output: fill(output, "3Q", _MEMORY, _MEMORY, 0),
+        "DeviceGetMemoryInfo_v2": lambda _, output: fill(output + 8, "4Q", _MEMORY, 0, _MEMORY, 0),
+        "DeviceGetPciInfo_v3": lambda _, out: fill(out, "16s20x32s", address, b"0000" + address),
+        "DeviceGetMigMode": lambda _, now, pending: (
+            _answer(now, c_int, 0) or _answer(pending, c_int, 0)
+        ),
+    }
+    for name in (
+        "SystemGetCudaDriverVersion",
+        "DeviceGetCount",
+        "DeviceGetHandleByIndex",
+        "DeviceGetHandleByPciBusId",
+    ):
+        functions[f"{name}_v2"] = functions[name]
+    symbols = _addresses({f"nvml{name}": function for name, function in functions.items()})
+    symbols["nvmlErrorString"] = address_of(lambda: ctypes.addressof(_ERROR_TEXT), c_void_p)
+    stand_ins.provide("libnvidia-ml", symbols, "nvml", address_of(lambda: _NVML_NOT_SUPPORTED))
+
+
+def _addresses(functions: dict[str, Callable[..., int]]) -> dict[str, int]:
+    return {name: address_of(function) for name, function in functions.items()}
+
+
+def _answer(output: int, kind: Any, value: int) -> int:
+    store(output, kind, value)
+    return 0
+
+
+def _describe_error(code: int, output: int) -> int:
+    return _answer(output, c_void_p, ctypes.addressof(_ERROR_TEXT))

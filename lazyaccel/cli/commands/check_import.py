@@ -1,0 +1,40 @@
+"""Import modules in fresh children, and name any line that starts a runtime.
+
+It needs no GPU. Exits 0 if no runtime started, 1 if one did, and 2 if it could not tell.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from .._output import add_json_option, say, say_json
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("modules", nargs="+", metavar="MODULE")
+    parser.add_argument("--strict", action="store_true", help="fail on output to stdout too")
+    parser.add_argument(
+        "--timeout", type=float, metavar="SECONDS", help="for each import (default: 120)"
+    )
+    add_json_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # Late, since every other command would pay for them.
+    from ..._watch._check import check_import, check_name
+    from ..._watch._report import describe, describe_unwatched
+
+    # The current folder counts, as it does for `python -c "import MODULE"`.
+    from_here = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
+    checks = []
+    for module in list(map(check_name, arguments.modules)):
+        checks.append(check_import(module, timeout=arguments.timeout, from_here=from_here))
+        if not arguments.json:
+            say(describe(checks[-1], strict=arguments.strict))
+    if arguments.json:
+        say_json({"modules": checks})
+    elif unwatched := describe_unwatched(checks):
+        say(unwatched)
+    codes = {check.exit_code(strict=arguments.strict) for check in checks}
+    return 1 if 1 in codes else max(codes)

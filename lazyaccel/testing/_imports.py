@@ -1,0 +1,24 @@
+"""The import check as an assertion."""
+
+from __future__ import annotations
+
+from .._host import no_fork
+
+
+def assert_import_clean(*modules: str, strict: bool = False, timeout: float | None = None) -> None:
+    """Import each module in a fresh child, and raise AssertionError unless none starts a runtime.
+
+    An import that could not be checked fails too, and with `strict` so does output to stdout.
+    `timeout` is in seconds for each import, by default 120. It needs no GPU.
+    """
+    __tracebackhide__ = True  # pytest shows the caller's line instead.
+    with no_fork:
+        from .._watch._check import check_import, check_name
+        from .._watch._report import describe
+        from ..cli._output import plain
+    if not modules:
+        raise TypeError("assert_import_clean needs the name of at least one module")
+    checks = [check_import(module, timeout=timeout) for module in list(map(check_name, modules))]
+    faults = [describe(check, strict=strict) for check in checks if check.exit_code(strict=strict)]
+    if faults:
+        raise AssertionError("\n".join(map(plain, "\n".join(faults).split("\n"))))
