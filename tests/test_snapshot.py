@@ -10,7 +10,7 @@ import pytest
 import lazyaccel
 from lazyaccel._host import files, replay, user
 from lazyaccel._host.ask import ask
-from lazyaccel._simulate import capture
+from lazyaccel._simulate import capture, settable_names
 from lazyaccel.cli import main
 from lazyaccel.testing import simulate
 from support import nvml
@@ -313,7 +313,8 @@ REFUSED = {
     "empty-part": (tree(files={"a//b": ""}), "empty"),
     "deep-path": (tree(files={"a/" * 40 + "b": ""}), "32 parts"),
     "large-file": (tree(files={"a": "x" * 70_000}), "at most 65536 characters"),
-    "many-paths": (tree(present=list(map(str, range(50_001)))), "at most 50000 paths"),
+    "many-paths": (tree(present=list(map(str, range(20_001)))), "at most 20000 paths"),
+    "many-links": (tree(links=dict.fromkeys(map(str, range(5001)), "a")), "5000 links"),
     "large": (b" " * (9 << 20), "at most 8 MiB"),
     "nested": (b"[" * 200_000, "nested too deeply"),
     "empty": (b"", "it is empty"),
@@ -323,6 +324,7 @@ REFUSED = {
     "list": ([], "not a snapshot"),
     "the-report": ({"current": None, "backends": []}, "not a snapshot"),
     "newer": (tree(version=2), "version 2, and this lazyaccel reads version 1"),
+    "version-type": (tree(version="1"), '"version" must be a number'),
     "file-type": (tree(files={"a": 1}), "'a' must be text"),
     "build-type": (tree(builds={"torch": ["cuda"]}), "'torch' must be an object"),
     "answer-type": (tree(answers={NVML: 1}), 'a "value" or a "failure"'),
@@ -377,6 +379,23 @@ def test_it_sets_no_variable_that_loads_code():
         assert [name for name in env if os.environ.get(name) == "planted"] == [
             "CUDA_VISIBLE_DEVICES"
         ]
+
+
+def test_the_settings_that_it_may_set_are_known_to_load_nothing():
+    # Before adding one here, make sure that no value of it can name a library or a program.
+    assert {name for name in settable_names() if "VISIBLE" not in name} == {
+        "CUDA_DEVICE_ORDER",
+        "HLS_MODULE_ID",
+        "HSA_OVERRIDE_GFX_VERSION",
+        "LAZYACCEL_BACKEND",
+        "NEURON_LOGICAL_NC_CONFIG",
+        "NEURON_RT_NUM_CORES",
+        "ONEAPI_DEVICE_SELECTOR",
+        "SYCL_DEVICE_ALLOWLIST",
+        "ZE_AFFINITY_MASK",
+        "ZE_ENABLE_PCI_ID_DEVICE_ORDER",
+        "ZE_FLAT_DEVICE_HIERARCHY",
+    }
 
 
 # The command line

@@ -59,7 +59,10 @@ class Replay(files.Machine):
         for path in (*self._solid, *self._links):
             while path:
                 path, _, name = path.rpartition("/")
-                self._entries.setdefault(path, set()).add(name)
+                if path in self._entries:  # and so are the folders above it
+                    self._entries[path].add(name)
+                    break
+                self._entries[path] = {name}
         self._solid.update(self._entries)
 
     @classmethod

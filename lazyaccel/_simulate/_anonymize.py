@@ -14,9 +14,9 @@ from .._host import user
 _DIGITS, _LETTERS = "0123456789", "abcdef"
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _AFTER_TAG = r"(?:(?<=GPU-)|(?<=MIG-))"
-_IDS = re.compile(rf"{_AFTER_TAG}[0-9a-f]{{8}}[0-9a-f-]*|{_UUID}", re.IGNORECASE)
+_IDS = re.compile(rf"{_AFTER_TAG}[0-9a-f]{{8}}[0-9a-f-]{{0,28}}|{_UUID}", re.IGNORECASE)
 # A mask may give any prefix of one.
-_IDS_IN_MASK = re.compile(rf"{_AFTER_TAG}[0-9a-f-]+|{_UUID}", re.IGNORECASE)
+_IDS_IN_MASK = re.compile(rf"{_AFTER_TAG}[0-9a-f-]{{1,36}}|{_UUID}", re.IGNORECASE)
 # KFD writes in decimal what ROCm's masks spell in hexadecimal. Zero means "none".
 _DECIMAL_IDS = re.compile(r"^((?:unique|hive)_id[ \t]+)([1-9][0-9]{0,19})\b", re.MULTILINE)
 

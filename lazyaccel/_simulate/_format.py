@@ -17,7 +17,7 @@ FORMAT = "lazyaccel-snapshot"
 VERSION = 1
 
 SIZE_LIMIT = 8 << 20
-_MOST_ENTRIES = 50_000
+_MOST_PATHS, _MOST_LINKS = 20_000, 5_000
 _LONGEST_TEXT = 1 << 16
 _LONGEST_PATH = 1024
 _DEEPEST = 32
@@ -78,10 +78,12 @@ def check(document: object) -> dict[str, Any]:
     if not isinstance(document, Mapping) or document.get("format", FORMAT) != FORMAT:
         raise SnapshotError("it is not a snapshot: make one with `lazyaccel snapshot`")
     version = document.get("version", VERSION)
-    if type(version) is not int or version != VERSION:
+    if type(version) not in (int, float):
+        raise SnapshotError(f'"version" must be a number, not {_quote(version)}')
+    if version != VERSION:
         raise SnapshotError(
             f"it is a snapshot of version {_quote(version)}, and this lazyaccel reads version "
-            f"{VERSION}: upgrade lazyaccel"
+            f"{VERSION}"
         )
     if "files" not in document:
         raise SnapshotError('it is not a snapshot, as it has no "files"')
@@ -182,8 +184,10 @@ def _paths(document: Mapping[str, Any], name: str) -> list[str]:
 
 def _check_tree(snapshot: dict[str, Any]) -> None:
     paths = [path for name in ("files", "links", "present", "denied") for path in snapshot[name]]
-    if len(paths) > _MOST_ENTRIES:
-        raise SnapshotError(f"a snapshot may name at most {_MOST_ENTRIES} paths")
+    if len(paths) > _MOST_PATHS or len(snapshot["links"]) > _MOST_LINKS:
+        raise SnapshotError(
+            f"a snapshot may have at most {_MOST_PATHS} paths and {_MOST_LINKS} links"
+        )
     for path in paths:
         if problem := _problem(path) or _not_canonical(path):
             raise SnapshotError(f"the path {_quote(path)} {problem}")

@@ -42,9 +42,9 @@ def _ask_everything() -> None:
         _registry.built_by(name)
         _detect.probe(name)  # First, since the details may wake a device and change its files.
         _detect.devices(name)
-    for package in (None, *_registry.known_packages()):
+    for asker in (None, *_registry.known_packages()):
         with suppress(ValueError):  # A bad LAZYACCEL_BACKEND is worth a bug report too.
-            _detect.current(package=package)
+            _detect.current(package=asker)
     with suppress(ValueError):
         _doctor.findings()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Callable
 
 from .._errors import LazyAccelError
 from ._output import complain
@@ -35,12 +36,11 @@ def add_options(parser: argparse.ArgumentParser, masks: str) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Run the chosen command, on the snapshot if there is one."""
     masks = [*getattr(arguments, "masks_before", ()), *getattr(arguments, "masks_after", ())]
-    code: int
+    command: Callable[[argparse.Namespace], int] = arguments.run
     if not hasattr(arguments, "snapshot"):
         if masks:
             raise ValueError("--mask goes with --from. For this machine, set the variable itself.")
-        code = arguments.run(arguments)
-        return code
+        return command(arguments)
     if arguments.subcommand not in (None, *COMMANDS):
         raise ValueError(
             f"`{arguments.subcommand}` works on the real machine, so it cannot take --from. "
@@ -54,14 +54,13 @@ def run(arguments: argparse.Namespace) -> int:
             if name not in env and os.environ.get(name) != value:
                 complain(f"this shell's {name} does not apply to a snapshot; --mask sets it")
         try:
-            code = arguments.run(arguments)
+            return command(arguments)
         except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
             # The shape of an answer or a fact is known only to the code that uses it.
             raise LazyAccelError(
                 f"{arguments.snapshot}: it holds an answer or a fact that this lazyaccel cannot "
                 f"use ({type(error).__name__}: {error})"
             ) from error
-    return code
 
 
 def _parse_masks(masks: list[str], allowed: list[str]) -> dict[str, str]:
