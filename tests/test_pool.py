@@ -15,6 +15,7 @@ from multiprocessing import shared_memory
 
 import pytest
 
+import lazyaccel
 from lazyaccel import LazyAccelError, Pool
 from lazyaccel._pool import _executor
 from support import children
@@ -472,6 +473,15 @@ def test_the_device_is_set_before_the_main_script_is_imported(machine, script):
             print(*job(), *pool.submit(job).result())
     """
     assert run(script(code), env=IMPORTABLE).stdout == "None 2 0 1\n"
+
+
+@linux
+def test_a_job_that_calls_pin_under_a_launcher_keeps_its_device(machine, make_pool, monkeypatch):
+    machine.nvidia(4)
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    pool = make_pool(1, pin=True)
+    pool.submit(lazyaccel.pin).result()
+    assert pool.submit(os.getenv, "CUDA_VISIBLE_DEVICES").result() == "0"
 
 
 @linux

@@ -15,7 +15,8 @@ from typing import Any, ParamSpec, TypeVar
 from .._detect import device_count
 from .._errors import LazyAccelError
 from .._host.memory import free_memory
-from .._launch._env import whole, worker_env
+from .._launch import pinned_env
+from .._launch._env import whole
 from ._in_child import is_importing_main, run_chunk
 from ._jobs import Call, JobQueue
 from ._worker import BrokenPoolError, Recipe, Worker
@@ -183,7 +184,7 @@ class _Crew:
 
 
 def _pinnings(workers: int | None, backend: str | None, per_worker: int) -> list[dict[str, str]]:
-    if not worker_env(0, backend=backend, per_worker=per_worker):  # no device, or no mask
+    if not pinned_env(0, backend=backend, per_worker=per_worker):  # no device, or no mask
         return [{}] * (workers or device_count(backend) or _cpu_count())
     places = device_count(backend) // per_worker
     if workers is not None and workers > places:
@@ -192,7 +193,7 @@ def _pinnings(workers: int | None, backend: str | None, per_worker: int) -> list
             f"enough for {places}. Lower max_workers, or leave it out."
         )
     ranks = range(workers or places)
-    return [worker_env(rank, backend=backend, per_worker=per_worker) for rank in ranks]
+    return [pinned_env(rank, backend=backend, per_worker=per_worker) for rank in ranks]
 
 
 def _cpu_count() -> int:
