@@ -54,10 +54,9 @@ def meant(backend: str | None, stacklevel: int = 3) -> str | None:
     name = default_backend() if backend is None else _registry.check_name(backend)
     if name is None and not os.environ.get(OVERRIDE_VARIABLE):
         for each in _registry.backends():
-            found = _registry.inventory(each)
-            if found.state != "unknown" or _registry.get(each)._last_resort:
+            if _registry.get(each)._last_resort or not _registry.get(each).masks:
                 continue
-            if _registry.get(each).masks and is_built(each):
+            if is_built(each) and (found := _registry.inventory(each)).state == "unknown":
                 message = f"workers get no {each} device of their own, because {found.reason}"
                 warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
     return name

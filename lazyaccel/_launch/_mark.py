@@ -10,7 +10,7 @@ import os
 import zlib
 
 from .._records import Record
-from ._rank import LAUNCHERS
+from ._rank import TORCHRUN, innermost
 
 VARIABLE = "LAZYACCEL_PINNED"
 
@@ -20,17 +20,21 @@ class Mark(Record):
     rank: int
     pid: int  # It survives exec, and tells the pinned process from its descendants.
     launch: int  # `launch()` at the time
+    local_rank: str | None  # LOCAL_RANK at the time
     masks: dict[str, str]
 
 
 def launch() -> int:
-    """A digest of every launcher's variables. It changes when one more launcher comes between."""
-    return zlib.crc32(json.dumps([each.launch(os.environ) for each in LAUNCHERS]).encode())
+    """A digest of the innermost launcher's variables. It changes when another comes between."""
+    launcher = innermost()
+    found = launcher and [launcher.variable, *launcher.launch(os.environ)]
+    return zlib.crc32(json.dumps(found).encode())
 
 
 def as_variable(backend: str, rank: int, masks: dict[str, str]) -> dict[str, str]:
     """The variable to set beside `masks`. It keeps the marks of other backends."""
-    marks = {**_read(), backend: Mark(backend, rank, os.getpid(), launch(), masks)}
+    mark = Mark(backend, rank, os.getpid(), launch(), os.environ.get(TORCHRUN.variable), masks)
+    marks = {**_read(), backend: mark}
     return {VARIABLE: json.dumps(list(map(vars, marks.values())), separators=(",", ":"))}
 
 

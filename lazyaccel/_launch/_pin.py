@@ -42,9 +42,9 @@ def pinned_env(
     rank: int, *, backend: str | None = None, per_worker: int = 1, share: bool = False
 ) -> dict[str, str]:
     """`worker_env`, with the mark that makes the worker's own `pin()` change nothing."""
-    name = meant(backend)
-    masks = worker_env(rank, backend=name, per_worker=per_worker, share=share)
-    return {**masks, **_mark.as_variable(name, int(rank), masks)} if name and masks else {}
+    masks = worker_env(rank, backend=backend, per_worker=per_worker, share=share)
+    name = meant(backend) if masks else None
+    return {**masks, **_mark.as_variable(name, int(rank), masks)} if name else {}
 
 
 def _unpinned(given: int | None, backend: str | None, per_worker: int) -> tuple[str, int] | None:
@@ -71,9 +71,11 @@ def _covers(mark: _mark.Mark, given: int | None, per_worker: int) -> bool:
         return True
     if mark.launch != _mark.launch():
         return False
+    if given is None and os.environ.get(_rank.TORCHRUN.variable) == mark.local_rank:
+        return True
     # A descendant that names a rank is one of several workers, unless nothing is left to divide.
     visible = len(_registry.inventory(mark.backend).visible)
-    return given is None or (given == mark.rank and visible <= per_worker)
+    return given in (None, mark.rank) and visible <= per_worker
 
 
 def _slurm_has_bound(name: str, given: int | None, per_worker: int) -> bool:

@@ -28,10 +28,14 @@ def is_this_process() -> bool:
 def binds(visible: int, per_worker: int) -> bool:
     """Whether srun was told to bind its tasks, and `visible` devices are one task's share."""
     kind, _, argument = _binding().removeprefix("verbose,").partition(":")
-    if kind == "per_task":  # Before Slurm 21.08, --gpus-per-task allocated without binding.
+    # Asking is not enough: a node that names no device files allocates without binding.
+    if kind == "per_task":
         return visible <= (files.number(argument) or 0)
+    if kind == "mask_gpu":  # 0x0f*4,0xf0*4
+        masks = re.findall(r"(?:^|,)(?:0x)?([0-9a-f]+)", argument.lower())
+        return any(visible <= int(mask, 16).bit_count() for mask in masks)
     # "closest" can leave several tasks the same group of devices, still to be dealt out.
-    return kind == "mask_gpu" or (kind not in ("", "none") and visible <= per_worker)
+    return kind not in ("", "none") and visible <= per_worker
 
 
 def devices_in_step() -> int | None:
@@ -43,8 +47,10 @@ def devices_in_step() -> int | None:
 
 def _binding() -> str:
     """The value of --gpu-bind, whether given or implied by another option."""
-    # gres/gpu:verbose,per_task:1+gres/nic:closest
-    if match := re.search(r"gres/gpu:([^+;]+)", _setting("SLURM_TRES_BIND")):
+    # "gpu:per_task:1" or "gres/gpu:verbose,closest+gres/nic:closest". srun sets the SLURMD_ one,
+    # for this very step; all the others may have come down from sbatch.
+    bindings = _setting("SLURMD_TRES_BIND", "SLURM_TRES_BIND")
+    if match := re.search(r"(?:^|[/+;])gpu:([^+;]+)", bindings):
         return match[1]
     if given := _setting("SLURM_GPU_BIND"):
         return given

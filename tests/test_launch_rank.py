@@ -1,0 +1,114 @@
+import shutil
+import sys
+
+import pytest
+
+import lazyaccel
+from support.launching import BATCH_SCRIPT, STEP, restored_environ, torchrun  # noqa: F401
+from support.running import run, shown
+
+OPEN_MPI = "OMPI_COMM_WORLD_LOCAL_RANK"
+VARIABLES = [
+    "LOCAL_RANK",
+    OPEN_MPI,
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MVP_COMM_WORLD_LOCAL_RANK",
+    "SLURM_LOCALID",
+]
+PRINT_RANK = "import lazyaccel; print(lazyaccel.local_rank())"
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+
+
+def test_no_launcher_is_no_rank(environ):
+    environ.update(RANK="3", PMI_RANK="3")  # These count across nodes.
+    assert lazyaccel.local_rank() is None
+
+
+@pytest.mark.parametrize("variable", VARIABLES)
+@pytest.mark.parametrize("rank", [0, 11])
+def test_each_launcher(environ, variable, rank):
+    environ[variable] = str(rank)
+    assert lazyaccel.local_rank() == rank
+
+
+@pytest.mark.parametrize("text", ["", " ", "-1"])
+def test_not_distributed_gives_way_to_the_next_launcher(environ, text):
+    environ["LOCAL_RANK"] = text
+    assert lazyaccel.local_rank() is None
+    environ[OPEN_MPI] = "2"
+    assert lazyaccel.local_rank() == 2
+
+
+@pytest.mark.parametrize("text", ["-2", "1.0", "1_0", "²", "$SLURM_LOCALID", "0,1", "9" * 5000])
+def test_a_bad_rank_is_quoted_rather_than_passed_over(environ, text):
+    environ.update(LOCAL_RANK=text, SLURM_LOCALID="1")
+    with pytest.raises(lazyaccel.LazyAccelError) as caught:
+        lazyaccel.local_rank()
+    assert f"LOCAL_RANK={text!r}" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("extra", "rank"),
+    [
+        pytest.param({}, None, id="batch script"),
+        pytest.param({"SLURM_STEP_ID": "4294967290"}, None, id="salloc's shell"),
+        pytest.param({"SLURM_STEP_ID": "0"}, 0, id="srun"),
+        pytest.param({"SLURM_STEPID": "3"}, 0, id="old srun"),
+        pytest.param({OPEN_MPI: "2"}, 2, id="mpirun in a batch script"),
+    ],
+)
+def test_slurms_rank_0_counts_only_under_srun(environ, extra, rank):
+    environ.update({**BATCH_SCRIPT, **extra})
+    assert lazyaccel.local_rank() == rank
+
+
+@pytest.mark.parametrize("inner", VARIABLES[:-1])
+def test_the_usual_order_holds_where_ancestors_tell_nothing(inner):
+    variables = {**STEP, OPEN_MPI: 1, "SLURM_LOCALID": 1, inner: 5}
+    if inner not in ("LOCAL_RANK", OPEN_MPI):
+        del variables[OPEN_MPI]
+    assert shown("import lazyaccel; show(lazyaccel.local_rank())", env=variables) == 5
+
+
+def launch(variables, *command):
+    """Code that starts a Python as a launcher would: with its own variables, and these."""
+    return (
+        "import os, subprocess, sys; "
+        f"subprocess.run([sys.executable, *{command!r}], env={{**os.environ, **{variables!r}}})"
+    )
+
+
+@on_linux
+@pytest.mark.parametrize("flipped", [False, True])
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (torchrun(1), {OPEN_MPI: "2"}),
+        (torchrun(1), {**STEP, "SLURM_LOCALID": "2"}),
+        ({"MPI_LOCALRANKID": "1"}, {**STEP, "SLURM_LOCALID": "2"}),
+    ],
+    ids=["torchrun, mpirun", "torchrun, srun", "hydra, srun"],
+)
+def test_the_inner_launcher_wins_in_either_order(pair, flipped):
+    outer, inner = pair[::-1] if flipped else pair
+    wrapper = launch({}, "-c", PRINT_RANK)
+    done = run("-c", launch(inner, "-c", wrapper), env=outer)
+    assert done.stdout == ("1\n" if flipped else "2\n"), done.stderr
+
+
+@on_linux
+def test_a_daemon_is_known_by_name_when_it_passes_every_variable_on(tmp_path):
+    if not (shell := shutil.which("sh")):
+        pytest.skip("needs sh")
+    (tmp_path / "slurmstepd").symlink_to(shell)
+    script = 'LOCAL_RANK=0 TORCHELASTIC_RUN_ID=x SLURM_LOCALID=3 "$0" -c "$1"; :'
+    command = [str(tmp_path / "slurmstepd"), "-c", script, sys.executable, PRINT_RANK]
+    done = run("-c", f"import subprocess; subprocess.run({command!r})")
+    assert done.stdout == "3\n", done.stderr
+
+
+@on_linux
+def test_a_rank_set_by_this_process_is_the_innermost():
+    code = f"import lazyaccel; os.environ[{OPEN_MPI!r}] = '4'; show(lazyaccel.local_rank())"
+    assert shown(code, env=torchrun(1)) == 4
