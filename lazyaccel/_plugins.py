@@ -173,8 +173,7 @@ class Guarded(Backend):
             return None if found.devices else "the state 'available' with no device"
         if found.visible:
             return f"the state {found.state!r} with a numbered device"
-        # Inventory.showing() needs no reason, so there is none to insist on for a mask.
-        return None if found.reason or found.state == "masked" else "a 'no' without a reason"
+        return None if found.reason else f"the state {found.state!r} without a reason"
 
     def _selection_fault(self, found: Any) -> str | None:
         if fault := self._inventory_fault(found):

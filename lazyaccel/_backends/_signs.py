@@ -42,7 +42,11 @@ def holding(
     # The library comes first, since listing descriptors costs far more.
     if not process.libraries(*libraries) or not (node := node_of(process)):
         return None
-    return started(process, f"Its runtime is loaded, and {node} is open.", node_of)
+    return started(
+        process,
+        f"Its runtime is loaded, and {node} is open.",
+        lambda parent: node in open_nodes(parent) and parent.libraries(*libraries),
+    )
 
 
 def bad_fork(process: Process, module: str, function: str) -> Sign | None:

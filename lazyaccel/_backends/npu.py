@@ -63,8 +63,8 @@ class Npu(Backend):
             return None
         sign = (
             _signs.bad_fork(process, "torch_npu._C", "_npu_isInBadFork")
-            or _signs.holding(process, _LIBRARIES, _open_device)
             or _signs.initialized(process, "torch_npu.npu")
+            or _signs.holding(process, _LIBRARIES, _open_device)
         )
         if sign is None and _MANAGER in _signs.open_nodes(process):
             return Sign("uncertain", f"{_MANAGER} is open, perhaps only to count the devices.")
