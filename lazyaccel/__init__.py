@@ -38,8 +38,11 @@ if TYPE_CHECKING:
     )
     from ._host.process import Process
     from ._init import init, on_init
+    from ._launch import local_rank, pin, worker_env
+    from ._pool import Pool
     from ._records import Device, Hazard, Inventory, Probe, Sign
-    from ._registry import backends
+    from ._registry import backends, register
+    from ._watch import forbid_init, watch
 
 __all__ = [
     "AlreadyInitializedError",
@@ -53,6 +56,7 @@ __all__ = [
     "LazyAccelError",
     "NoAcceleratorError",
     "PoisonedForkError",
+    "Pool",
     "Probe",
     "Process",
     "Sign",
@@ -64,6 +68,7 @@ __all__ = [
     "device_type",
     "devices",
     "dist_backend",
+    "forbid_init",
     "fork_hazards",
     "in_bad_fork",
     "init",
@@ -71,12 +76,17 @@ __all__ = [
     "is_built",
     "is_fork_safe",
     "is_initialized",
+    "local_rank",
     "on_init",
     "on_unsafe_fork",
+    "pin",
     "probe",
     "refresh",
+    "register",
     "require_fork_safe",
     "safe_start_method",
+    "watch",
+    "worker_env",
 ]
 
 # Each module is imported when one of its names is first used.
@@ -110,12 +120,19 @@ _MODULES = {
     "Process": "_host.process",
     "init": "_init",
     "on_init": "_init",
+    "local_rank": "_launch",
+    "pin": "_launch",
+    "worker_env": "_launch",
+    "Pool": "_pool",
     "Device": "_records",
     "Hazard": "_records",
     "Inventory": "_records",
     "Probe": "_records",
     "Sign": "_records",
     "backends": "_registry",
+    "register": "_registry",
+    "forbid_init": "_watch",
+    "watch": "_watch",
 }
 
 if not TYPE_CHECKING:  # Checkers would take any misspelt name for a lazy one.
