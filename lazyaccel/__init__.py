@@ -1,18 +1,19 @@
 """Find the accelerator without starting its runtime, and know whether it is safe to fork."""
 
-from . import _fork_hooks as _fork_hooks
+import os
+
+from ._host import no_fork
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._backends import Backend
+    from ._choice import current, is_built
     from ._detect import (
-        current,
         device_count,
         device_type,
         devices,
         dist_backend,
         is_available,
-        is_built,
         probe,
         refresh,
     )
@@ -92,13 +93,13 @@ __all__ = [
 # Each module is imported when one of its names is first used.
 _MODULES = {
     "Backend": "_backends",
-    "current": "_detect",
+    "current": "_choice",
+    "is_built": "_choice",
     "device_count": "_detect",
     "device_type": "_detect",
     "devices": "_detect",
     "dist_backend": "_detect",
     "is_available": "_detect",
-    "is_built": "_detect",
     "probe": "_detect",
     "refresh": "_detect",
     "AlreadyInitializedError": "_errors",
@@ -140,10 +141,26 @@ if not TYPE_CHECKING:  # Checkers would take any misspelt name for a lazy one.
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        with _fork_hooks.no_fork:
+        with no_fork:
             module = __import__(_MODULES[name], globals(), fromlist=[name], level=1)
         value = globals()[name] = getattr(module, name)
         return value
 
     def __dir__() -> list[str]:
         return list(__all__)
+
+
+def _before_fork() -> None:
+    # Threads vanish at a fork, and a poisoned child can look clean, so look while we still can.
+    with no_fork:
+        from . import _tracker
+    _tracker.look()
+
+
+# The one effect of importing lazyaccel. The tracker itself loads only at the first fork.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)
+if os.environ.get("LAZYACCEL_ON_FORK"):
+    from ._fork import adopt_policy
+
+    adopt_policy("LAZYACCEL_ON_FORK")

@@ -3,13 +3,10 @@
 Each reader returns the backends, with the toolkit version where the files give one.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 
-from ._host import files, packages
-from ._host.cache import cached
+from ._host import cached, files, packages
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,13 +14,33 @@ if TYPE_CHECKING:
 
     Build = dict[str, str | None]
 
+# The modules that give a package a backend which it was not compiled with.
+ADD_ONS = {
+    ("torch", "mtia"): ("mtia",),
+    ("torch", "hpu"): ("habana_frameworks",),
+    ("torch", "npu"): ("torch_npu",),
+    ("torch", "neuron"): ("torch_neuronx",),
+    ("torch", "tpu"): ("torch_xla", "libtpu"),
+    ("jax", "neuron"): ("libneuronxla",),
+    ("jax", "tpu"): ("libtpu",),
+}
 # How packages spell "no". Paddle's is the string 'False'.
 _NO = ("", "None", "False", "OFF")
 
 
 def is_built(backend: str, package: str) -> bool:
     """Whether `package`, one of PACKAGES, is installed and was built for `backend`."""
-    return backend in possible_backends(package) and backend in build_of(package)
+    if backend not in possible_backends(package):
+        return False
+    if backend in build_of(package):
+        return True
+    add_ons = ADD_ONS.get((package, backend), ())
+    return bool(add_ons) and all(map(packages.is_installed, add_ons)) and is_installed(package)
+
+
+def toolkit(backend: str, package: str) -> str | None:
+    """The version of the backend's toolkit that a package was built with, if its files say."""
+    return build_of(package).get(backend) if package in PACKAGES else None
 
 
 def is_installed(package: str) -> bool:
@@ -42,8 +59,8 @@ def possible_backends(package: str) -> tuple[str, ...]:
 
 
 @cached
-def build_of(package: str) -> Build:
-    """The backends that one of PACKAGES was built for, each with its toolkit version or None."""
+def build_of(package: str) -> "Build":
+    """The backends that a package's own files show, each with its toolkit version or None."""
     return files.machine().recall("builds", package, _READERS[package][0])
 
 
@@ -60,21 +77,17 @@ def _parse_setting(source: str, name: str) -> str | None:
     return None
 
 
-def _settings(source: str, **names: str) -> Build:
+def _settings(source: str, **names: str) -> "Build":
     values = {backend: _parse_setting(source, name) for backend, name in names.items()}
     return {backend: value for backend, value in values.items() if value}
 
 
-def _by_prefix(entries: list[str], **prefixes: str | tuple[str, ...]) -> Build:
+def _by_prefix(entries: list[str], **prefixes: str | tuple[str, ...]) -> "Build":
     return {
         backend: None
         for backend, prefix in prefixes.items()
         if any(entry.startswith(prefix) for entry in entries)
     }
-
-
-def _by_module(**modules: str) -> Build:
-    return {backend: None for backend, module in modules.items() if packages.is_installed(module)}
 
 
 def _number_after(prefix: str, entries: list[str]) -> str | None:
@@ -83,7 +96,7 @@ def _number_after(prefix: str, entries: list[str]) -> str | None:
     return max((rest[:2] for rest in rests if rest[:2].isdigit()), default=None)
 
 
-def _versioned(build: Build, version: str | None) -> Build:
+def _versioned(build: "Build", version: str | None) -> "Build":
     return {**build, "cuda": version} if "cuda" in build else build
 
 
@@ -91,7 +104,7 @@ def _on_apple_silicon() -> bool:
     return sys.platform == "darwin" and os.uname().machine == "arm64"
 
 
-def _torch() -> Build:
+def _torch() -> "Build":
     if source := packages.read("torch", "version.py"):
         build = _settings(source, cuda="cuda", rocm="hip", xpu="xpu")
     elif libraries := packages.entries("torch", "lib"):
@@ -101,23 +114,20 @@ def _torch() -> Build:
         return {}
     if _on_apple_silicon():  # version.py has no field for it, and every such wheel has it
         build["mps"] = None
-    return build | _by_module(
-        mtia="mtia", hpu="habana_frameworks", npu="torch_npu", neuron="torch_neuronx"
-    ) | (_by_module(tpu="libtpu") if packages.is_installed("torch_xla") else {})  # fmt: skip
+    return build
 
 
-def _jax() -> Build:
+def _jax() -> "Build":
     if not packages.is_installed("jax"):
         return {}
     plugins = packages.entries("jax_plugins")
     build = _by_prefix(
         plugins, cuda="xla_cuda", rocm="xla_rocm", xpu=("xla_oneapi", "intel_"), mps="metal"
     )
-    build = _versioned(build, _number_after("xla_cuda", plugins))
-    return build | _by_module(tpu="libtpu", neuron="libneuronxla")
+    return _versioned(build, _number_after("xla_cuda", plugins))
 
 
-def _tensorflow() -> Build:
+def _tensorflow() -> "Build":
     # OrderedDict([('cuda_version', '12.5.1'), ('is_cuda_build', True), ...]), or a dict of the same
     source = packages.read("tensorflow", "python/platform/build_info.py")
     for mark in "'\"()[]{},:":
@@ -133,7 +143,7 @@ def _tensorflow() -> Build:
     return _versioned(build, version if "." in version else None)  # Windows writes "64_112"
 
 
-def _cupy() -> Build:
+def _cupy() -> "Build":
     if not packages.is_installed("cupy"):
         return {}
     installed = packages.distributions_beside("cupy")
@@ -143,7 +153,7 @@ def _cupy() -> Build:
     }
 
 
-def _onnxruntime() -> Build:
+def _onnxruntime() -> "Build":
     prefix = "onnxruntime_providers_"
     providers = [name.partition(prefix)[2] for name in packages.entries("onnxruntime", "capi")]
     build = _by_prefix(providers, cuda=("cuda", "tensorrt"), rocm=("rocm", "migraphx"), npu="cann")
@@ -151,30 +161,30 @@ def _onnxruntime() -> Build:
     return _versioned(build, _parse_setting(source, "cuda_version"))
 
 
-def _paddle() -> Build:
+def _paddle() -> "Build":
     # Its xpu_* settings are for Kunlun, not Intel.
     source = packages.read("paddle", "version/__init__.py")
     return _settings(source, cuda="cuda_version", rocm="hip_version")
 
 
-def _mlx() -> Build:
+def _mlx() -> "Build":
     installed = packages.distributions_beside("mlx")
     build = _by_prefix(installed, cuda="mlx_cuda", mps="mlx_metal")
     build |= _by_prefix(packages.entries("mlx", "lib"), mps="mlx.metallib")
     return _versioned(build, _number_after("mlx_cuda_", installed))
 
 
-def _cuda_python() -> Build:
+def _cuda_python() -> "Build":
     # No version: the driver API works on a driver of any age. Before 12.6 it was cuda/cuda.*.so.
     return _by_prefix(packages.entries("cuda"), cuda=("bindings", "cuda.cp"))
 
 
-def _pyopencl() -> Build:
-    return _by_module(opencl="pyopencl")
+def _pyopencl() -> "Build":
+    return {"opencl": None} if packages.is_installed("pyopencl") else {}
 
 
 # Each package's reader, and the backends it can give, so that most questions read nothing.
-_READERS: dict[str, tuple[Callable[[], Build], tuple[str, ...]]] = {
+_READERS: "dict[str, tuple[Callable[[], Build], tuple[str, ...]]]" = {
     "torch": (_torch, ("mtia", "cuda", "rocm", "xpu", "hpu", "npu", "neuron", "tpu", "mps")),
     "jax": (_jax, ("cuda", "rocm", "xpu", "neuron", "tpu", "mps")),
     "tensorflow": (_tensorflow, ("cuda", "rocm", "mps")),

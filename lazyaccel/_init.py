@@ -7,7 +7,7 @@ import sys
 from _thread import RLock
 
 from . import _registry, _tracker
-from ._detect import current
+from ._choice import current
 from ._errors import InitCallbackError, InitError, PoisonedForkError
 from ._fork import describe, in_bad_fork, is_initialized
 from ._host import no_fork

@@ -9,7 +9,7 @@ import errno
 import sys
 
 from ._backends import Backend
-from ._host import cache, no_fork, packages
+from ._host import cached, conclusions, no_fork, packages
 from ._records import Device, Inventory, Sign
 
 TYPE_CHECKING = False
@@ -58,7 +58,7 @@ def load(namespace: str, name: str) -> Backend:
         __import__(module)
         found = vars(sys.modules[module])
         if "BACKEND" not in found and getattr(found.get("__spec__"), "_initializing", False):
-            cache.conclusions.clear()  # They would go on leaving it out.
+            conclusions.clear()  # They would go on leaving it out.
             return Broken(name, f"{module} is still being imported")
         if "BACKEND" not in found:
             raise AttributeError("it defines no BACKEND")
@@ -68,12 +68,12 @@ def load(namespace: str, name: str) -> Backend:
     except (Exception, SystemExit) as error:
         backend = Broken(name, f"{module} cannot be loaded: {_describe(error)}")
         if _may_pass(error):
-            cache.conclusions.clear()
+            conclusions.clear()
             return backend
     return outcomes.setdefault(name, backend)
 
 
-@cache.cached
+@cached
 def _outcomes() -> dict[str, Backend]:
     """What each import gave, until `refresh()`."""
     return {}

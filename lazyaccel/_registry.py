@@ -1,26 +1,24 @@
 """Knows which backends there are, and puts questions to them so that none can raise."""
 
-from __future__ import annotations
-
 import os
 import sys
 
 from . import _builds
-from ._backends import Backend
-from ._host import cache, no_fork, packages
-from ._records import Inventory
+from ._host import cached, conclusions, no_fork, packages
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ._backends import Backend
     from ._plugins import Guarded
+    from ._records import Inventory
 
 # By priority. Each is a module of _backends with a BACKEND, imported when a question reaches it.
 BUILT_IN = ("mtia", "cuda", "rocm", "xpu", "hpu", "npu", "neuron", "tpu", "mps", "opencl")
 _RESERVED = (*BUILT_IN, "cpu")
 _NAMESPACE = "lazyaccel_plugins"
 
-_imported: dict[str, Backend] = {}
-_registered: dict[str, Guarded] = {}
+_imported: "dict[str, Backend]" = {}
+_registered: "dict[str, Guarded]" = {}
 
 
 def backends() -> tuple[str, ...]:
@@ -28,7 +26,7 @@ def backends() -> tuple[str, ...]:
     return (*_third_parties(), *BUILT_IN)
 
 
-def register(backend: Backend) -> None:
+def register(backend: "Backend") -> None:
     """Add a backend to this process, ahead of plugins and of the built-in ones."""
     with no_fork:
         from ._plugins import Guarded
@@ -37,7 +35,7 @@ def register(backend: Backend) -> None:
     if name in _RESERVED or _registered.setdefault(name, guarded).backend is not backend:
         raise ValueError(f"the name {name!r} is taken: give the backend another")
     # Nothing else rests on which backends there are, and a probe's child must not run again.
-    cache.conclusions.clear()
+    conclusions.clear()
 
 
 def check_name(name: str, source: str = "backend") -> str:
@@ -46,7 +44,7 @@ def check_name(name: str, source: str = "backend") -> str:
     return name
 
 
-def get(name: str) -> Backend:
+def get(name: str) -> "Backend":
     if check_name(name) not in BUILT_IN:
         with no_fork:
             from ._plugins import load
@@ -63,12 +61,12 @@ def _third_parties() -> tuple[str, ...]:
     try:
         plugins = _plugin_names()
     except OSError:
-        cache.conclusions.clear()
+        conclusions.clear()
         plugins = ()
     return tuple(dict.fromkeys((*_registered, *plugins))) if _registered else plugins
 
 
-@cache.cached
+@cached
 def _plugin_names() -> tuple[str, ...]:
     if not packages.folders(_NAMESPACE):
         return ()
@@ -90,7 +88,7 @@ def is_built(name: str, package: str) -> bool:
         module = get(name).packages.get(package)
         return module is not None and (not module or packages.is_installed(module))
     except OSError:
-        cache.conclusions.clear()
+        conclusions.clear()
         return False
 
 
@@ -99,23 +97,25 @@ def built_by(name: str) -> tuple[str, ...]:
     return tuple(package for package in known_packages() if is_built(name, package))
 
 
-def inventory(name: str, *, details: bool = False, masked: bool = True) -> Inventory:
+def inventory(name: str, *, details: bool = False, masked: bool = True) -> "Inventory":
     """A backend's devices, numbered under the present masks unless `masked` is false."""
     check_name(name)
+    with no_fork:
+        from ._records import Inventory
     try:
         backend = get(name)
-        if getattr(backend, "_changes_on_start", False):
+        if backend._changes_on_start:
             found = backend.scan(details)
         else:
             found = _scan(backend, details, tuple(map(os.environ.get, backend.settings)))
         return backend.select(found) if masked and found.state == "available" else found
     except Exception as error:
-        cache.conclusions.clear()  # It may pass, so nothing may be remembered on its account.
+        conclusions.clear()  # It may pass, so nothing may be remembered on its account.
         if isinstance(error, OSError):
             return Inventory("unknown", f"the machine could not be read: {error}")
         return Inventory("broken", f"looking for it raised {type(error).__name__}: {error}")
 
 
-@cache.cached
-def _scan(backend: Backend, details: bool, settings: tuple[str | None, ...]) -> Inventory:
+@cached
+def _scan(backend: "Backend", details: bool, settings: tuple[str | None, ...]) -> "Inventory":
     return backend.scan(details)

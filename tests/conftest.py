@@ -13,7 +13,8 @@ from support.machine import Machine
 
 SUPPORT = Path(__file__).parent / "support"
 AFFECTS_ANSWERS = re.compile(
-    r"VISIBLE|^(LAZYACCEL|CUDA|HSA|ZE|ONEAPI|NEURON|OCL|OPENCL|POCL|SLURM|OMPI|PMI)_(?!TEST_)|RANK"
+    r"VISIBLE|RANK|^(LAZYACCEL|CUDA|HSA|ZE|ONEAPI|NEURON|TPU|HLS|OCL|OPENCL|POCL)_(?!TEST_)"
+    r"|^(SLURMD?|O?MPI|PMIX?)_"
 )
 
 

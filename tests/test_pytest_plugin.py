@@ -26,7 +26,7 @@ def test_it_does_nothing_until_it_is_used(run_pytest):
     assert "1 passed" in run_pytest("""
 def test_loaded():
     loaded = {name.split(".")[1] for name in sys.modules if name.startswith("lazyaccel.")}
-    assert loaded == {"_fork_hooks", "_host", "testing"}
+    assert loaded == {"_host", "testing"}
 """)
 
 

@@ -3,9 +3,9 @@ import os
 import sys
 
 import pytest
-from conftest import compile_stand_in
 
 import lazyaccel
+from conftest import compile_stand_in
 from lazyaccel import _registry
 from support.running import shown
 from support.vendors import KFD_NODES, address, amd, amd_uuid, narrow, set_all, shown_numbers

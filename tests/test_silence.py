@@ -29,7 +29,8 @@ assert traces() == before
 nodes = ("/dev/", os.environ["LAZYACCEL_ROOT"] + "/dev/")
 assert not [path for path in opened if path.startswith(nodes) and path != os.devnull]
 assert not {"torch", "cuda", "pynvml", "pyopencl", "numpy"} & set(sys.modules)
-maps = open("/proc/self/maps").read()
+with open("/proc/self/maps") as file:
+    maps = file.read()
 assert not [name for name in ("libcuda", "libnvidia", "libOpenCL", "libpocl") if name in maps]
 """
 

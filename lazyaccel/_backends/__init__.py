@@ -1,15 +1,11 @@
 """The class that every backend, built in or third party, is written against."""
 
-from __future__ import annotations
-
-from .._records import Inventory
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
     from .._host.process import Process
-    from .._records import Device, Sign
+    from .._records import Device, Inventory, Sign
     from ._finding import Finding
 
 
@@ -25,7 +21,7 @@ class Backend:
     #: The `torch.distributed` backend that suits it.
     dist_backend: str = "gloo"
     #: Packages built for it, each with the module that proves so: `{"torch": "torch_acme"}`.
-    packages: Mapping[str, str] = {}
+    packages: "Mapping[str, str]" = {}
     #: The variables that `select` reads. Answers are recomputed when one changes.
     masks: tuple[str, ...] = ()
     #: The variables that `scan` reads. It runs again when one changes.
@@ -33,27 +29,29 @@ class Backend:
 
     # Chosen only with a device that is not a CPU, and never over another backend's mask.
     _last_resort = False
+    # Its devices can be counted only once its framework has started it, so no scan is cached.
+    _changes_on_start = False
     # The module that can catch the very call that starts the runtime.
     _trap: str | None = None
     # What doctor advises for "no-driver", "container", "permission" and "not-built".
-    _remedies: Mapping[str, str] = {}
+    _remedies: "Mapping[str, str]" = {}
 
-    def scan(self, details: bool) -> Inventory:
+    def scan(self, details: bool) -> "Inventory":
         """Find the devices that this process may use, ignoring masks. The result is cached.
 
         With `details`, also fill in the fields that are slow to learn.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define scan()")
 
-    def select(self, inventory: Inventory) -> Inventory:
+    def select(self, inventory: "Inventory") -> "Inventory":
         """Apply the masks, as they stand now, to a scan that found devices."""
         return inventory.showing(range(len(inventory.devices)))
 
-    def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
+    def restrict(self, devices: "tuple[Device, ...]") -> dict[str, str]:
         """The variables that leave only these visible devices; none if there is no mask."""
         return {}
 
-    def signs(self, process: Process) -> Sign | None:
+    def signs(self, process: "Process") -> "Sign | None":
         """What shows that the runtime has started in `process`. It runs before every fork."""
         return None
 
@@ -66,13 +64,17 @@ class Backend:
             "the framework first; init() will then run the queued callbacks."
         )
 
-    def _objection(self, inventory: Inventory, toolkit: str | None) -> str | None:
+    def _is_plainly_usable(self, toolkit: str | None) -> bool:
+        """A shortcut for current(): True only if a scan would find a device, with no objection."""
+        return False
+
+    def _objection(self, inventory: "Inventory", toolkit: str | None) -> str | None:
         """Why a package built with this toolkit version cannot run on the driver that was found."""
         return None
 
     def _diagnose(
-        self, inventory: Inventory, toolkits: Mapping[str, str | None]
-    ) -> Iterable[Finding]:
+        self, inventory: "Inventory", toolkits: "Mapping[str, str | None]"
+    ) -> "Iterable[Finding]":
         """What doctor cannot tell from the state and reason of this unmasked scan.
 
         `toolkits` has each framework built for it, with its toolkit version where that is known.

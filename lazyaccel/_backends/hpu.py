@@ -28,7 +28,7 @@ class Hpu(Backend):
     name = "hpu"
     dist_backend = "hccl"
     masks = (_MODULES, _ONE_MODULE)
-    _remedies = {  # noqa: RUF012
+    _remedies = {
         "no-driver": "Install the habanalabs driver from Intel's Gaudi software.",
         "container": "Start the container with `--runtime=habana -e HABANA_VISIBLE_DEVICES=all`.",
         "not-built": "Install Intel's Gaudi bridge for torch, habana_frameworks.",

@@ -20,7 +20,7 @@ _FRAMEWORKS = ("torch", "mlx.core", "jax", "tensorflow")
 
 class Mps(Backend):
     name = "mps"
-    _remedies = {  # noqa: RUF012
+    _remedies = {
         "not-built": "Install an arm64 Python, and your framework's arm64 build in it.",
     }
 

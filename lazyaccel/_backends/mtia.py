@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._host import cache, packages
+from .._host import conclusions, packages
 from .._host.process import Process
 from .._records import Device, Inventory
 from . import Backend, _signs
@@ -24,7 +24,7 @@ class Mtia(Backend):
             devices = (Device("mtia", kind="accelerator"),) * count
             return Inventory("available", "", devices) if count else _NO_DEVICE
         if sign is not None or packages.is_installed("mtia"):
-            cache.conclusions.clear()  # current() must look again, in case torch has started it.
+            conclusions.clear()  # current() must look again, in case torch has started it.
             return Inventory(
                 "unknown", "MTIA devices can be counted only once torch has started it"
             )

@@ -38,7 +38,7 @@ class Neuron(Backend):
     dist_backend = "xla"
     masks = (_CORES, _HOW_MANY)
     settings = (_GROUPING,)
-    _remedies = {  # noqa: RUF012
+    _remedies = {
         "no-driver": "Install the aws-neuronx-dkms driver.",
         "container": "Start the container with `--device /dev/neuron0`, and so on for each chip.",
         "not-built": "Install torch-neuronx or jax-neuronx from the AWS Neuron SDK.",

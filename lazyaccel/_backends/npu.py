@@ -28,7 +28,7 @@ class Npu(Backend):
     name = "npu"
     dist_backend = "hccl"
     masks = (_MASK,)
-    _remedies = {  # noqa: RUF012
+    _remedies = {
         "no-driver": "Install Huawei's Ascend driver and firmware.",
         "container": "Start the container with the Ascend runtime and ASCEND_VISIBLE_DEVICES.",
         "not-built": "Install torch-npu, in the version that matches torch.",

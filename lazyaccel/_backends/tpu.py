@@ -38,7 +38,7 @@ class Tpu(Backend):
     device_type = "xla"
     dist_backend = "xla"
     masks = (_CHIPS, _OLDER_MASK)
-    _remedies = {  # noqa: RUF012
+    _remedies = {
         "no-driver": "Use a TPU VM image, which comes with the driver.",
         "container": "Start the container with each /dev/vfio/* or /dev/accel* as a `--device`.",
         "not-built": "Install jax[tpu], or torch_xla[tpu].",

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from .. import _registry
 from .._backends._finding import Finding
-from .._detect import OVERRIDE_VARIABLE, current, device_count
+from .._choice import OVERRIDE_VARIABLE, current
+from .._detect import device_count
 from .._errors import LazyAccelError
 from .._host import files
 from . import _frameworks, _states

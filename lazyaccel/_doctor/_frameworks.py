@@ -12,7 +12,7 @@ from .._backends._finding import Finding
 def toolkits(name: str) -> dict[str, str | None]:
     """The frameworks built for a backend, each with its toolkit version where it is known."""
     return {
-        package: _builds.build_of(package).get(name) if package in _builds.PACKAGES else None
+        package: _builds.toolkit(name, package)
         for package in _registry.built_by(name)
         if package not in _builds.BINDINGS
     }

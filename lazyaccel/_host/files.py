@@ -6,14 +6,10 @@ that raises OSError, so that nobody caches "no GPU" because of it. No device nod
 A root that holds a RECORDING is answered from that one file instead; see `replay`.
 """
 
-from __future__ import annotations
-
-import errno
 import os
 import sys
 
-from . import no_fork
-from .cache import ROOT_VARIABLE
+from . import ROOT_VARIABLE, no_fork
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +19,7 @@ if TYPE_CHECKING:
     Value = TypeVar("Value")
 
 RECORDING = "lazyaccel-recording.json"
-_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_OUT_OF_RESOURCES = (12, 23, 24)  # ENOMEM, ENFILE and EMFILE, on every platform
 # Non-blocking, so that a FIFO in a file's place cannot hang a query.
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)
 _SIZE_LIMIT = 1 << 16
@@ -60,7 +56,7 @@ class Machine:
     def can_use(self, node: str) -> bool:
         return os.access(self.top + node, os.R_OK | os.W_OK)
 
-    def recall(self, section: str, name: str, find_out: Callable[[], Value]) -> Value:
+    def recall(self, section: str, name: str, find_out: "Callable[[], Value]") -> "Value":
         """Something that lies in no file under the root, but that a snapshot holds."""
         return find_out()
 

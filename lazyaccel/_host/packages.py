@@ -1,12 +1,9 @@
 """Finds installed packages as `import` would, without importing them."""
 
-from __future__ import annotations
-
 import os
 import sys
 
-from . import files
-from .cache import cached
+from . import cached, files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -61,7 +58,7 @@ def _holds_code(folder: str) -> bool:
 
 
 @cached
-def _find(name: str) -> ModuleSpec | None:
+def _find(name: str) -> "ModuleSpec | None":
     # What importlib.util.find_spec does, without the milliseconds that it takes to import.
     if name in sys.modules:
         module = sys.modules[name]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from . import files
-from .cache import cached
+from . import cached, files
 
 DEVICES = "/sys/bus/pci/devices"
 _DISPLAY_CLASS = 0x03

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-from . import cache, files
+from . import clear_cache, files
 
 Value = TypeVar("Value")
 
@@ -192,7 +192,7 @@ def recording() -> Iterator[Recorder]:
     """Note all that detection learns inside the block. It starts with nothing cached."""
     top, source = files.root(), files.machine()
     recorder = files.machines[top] = Recorder(source)
-    cache.clear()
+    clear_cache()
     try:
         yield recorder
     finally:

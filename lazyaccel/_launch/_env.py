@@ -7,7 +7,8 @@ import os
 import warnings
 
 from .. import _registry
-from .._detect import OVERRIDE_VARIABLE, default_backend, is_built
+from .._choice import OVERRIDE_VARIABLE, is_built
+from .._detect import default_backend
 from .._errors import LazyAccelError
 
 

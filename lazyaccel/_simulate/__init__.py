@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .. import _builds, _registry
-from .._host import cache, replay
+from .._host import ROOT_VARIABLE, clear_cache, replay
 from . import _format, _variables
 from ._models import MODELS, Model
 from ._variables import settable, settable_names
@@ -44,12 +44,12 @@ def simulate(
     variables = {**settable(machine["env"]), **(env or {})}
     with (
         replay.root_holding(machine) as root,
-        _variables.instead_of_the_hosts({**variables, cache.ROOT_VARIABLE: root}),
+        _variables.instead_of_the_hosts({**variables, ROOT_VARIABLE: root}),
     ):
         try:
             yield
         finally:
-            cache.clear()
+            clear_cache()
 
 
 def _machine(
@@ -89,6 +89,8 @@ def _install(machine: dict[str, Any], built: Built) -> None:
         module = _builds.module_of(package)
         is_needed = package in _builds.BINDINGS and machine["modules"].get(module, False)
         machine["modules"][module] = package in wanted or is_needed
+    for add_ons in _builds.ADD_ONS.values():
+        machine["modules"].update(dict.fromkeys(add_ons, False))
     for name in _registry.backends():
         for package, module in _registry.get(name).packages.items():
             machine["modules"][module] = name in wanted.get(package, ())

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from .. import _registry
-from .._detect import OVERRIDE_VARIABLE
+from .._choice import OVERRIDE_VARIABLE
 from .._launch import _mark
 
 # OpenCL's settings name libraries to load. What they led to is replayed, and they are never set.

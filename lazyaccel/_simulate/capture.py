@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
-from .. import _builds, _detect, _doctor, _registry
+from .. import _builds, _choice, _detect, _doctor, _registry
 from .._errors import LazyAccelError
 from .._host import replay, user
 from . import _format, _variables
@@ -44,7 +44,7 @@ def _ask_everything() -> None:
         _detect.devices(name)
     for asker in (None, *_registry.known_packages()):
         with suppress(ValueError):  # A bad LAZYACCEL_BACKEND is worth a bug report too.
-            _detect.current(package=asker)
+            _choice.current(package=asker)
     with suppress(ValueError):
         _doctor.findings()
 

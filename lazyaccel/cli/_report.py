@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from .._detect import current, devices, probe
+from .._choice import current
+from .._detect import devices, probe
 from .._records import Device
 from .._registry import backends, built_by
 from ._output import say, say_json, table

@@ -1,12 +1,9 @@
-"""NVIDIA GPUs. Only the scan is on the import path; the rest loads when it is needed."""
-
-from __future__ import annotations
+"""NVIDIA GPUs. Only what current() needs is here; the rest loads when it is needed."""
 
 import os
 
-from ..._host import files, no_fork
+from ..._host import cached, files, no_fork
 from .. import Backend
-from . import _scan
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,6 +15,7 @@ if TYPE_CHECKING:
 
 MASK = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
+PROC = "/proc/driver/nvidia"
 #: The first driver branch that runs each major version of CUDA.
 FIRST_BRANCH = {9: 384, 10: 410, 11: 450, 12: 525, 13: 580}
 
@@ -27,12 +25,46 @@ def major(version: str | None) -> int | None:
     return files.number((version or "").partition(".")[0])
 
 
+@cached
+def module_version() -> str | None:
+    return files.read("/sys/module/nvidia/version")
+
+
+def shows_mig(minors: list[int | None]) -> bool:
+    """Whether there are MIG instances: any that we were granted, or any on these GPUs."""
+    if any(3 <= n <= 4322 for n in files.numbered("/dev/nvidia-caps", "nvidia-cap")):
+        return True
+    return any(files.numbered(f"{PROC}/capabilities/gpu{minor}/mig", "gi") for minor in minors)
+
+
+def _runs_on(toolkit: str | None, version: str | None) -> bool:
+    """Whether a kernel module is known to be new enough. A CUDA past the table never is."""
+    needed, branch = major(toolkit), major(version) or 0
+    return needed is None or branch >= FIRST_BRANCH.get(needed, branch + 1)
+
+
+@cached
+def _has_ordinary_gpus(count: int) -> bool:
+    """Whether that many GPUs are awake, whole and ours. It stops reading when it has found them."""
+    for address in files.names(f"{PROC}/gpus") if files.can_use("/dev/nvidiactl") else ():
+        if files.read(f"/sys/bus/pci/devices/{address}/power/runtime_status") != "active":
+            return False
+        information = files.read(f"{PROC}/gpus/{address}/information") or ""
+        minor = information.partition("\nDevice Minor:")[2].partition("\n")[0].strip()
+        if "Yes" in information or not minor.isdigit() or shows_mig([files.number(minor)]):
+            return False
+        count -= files.can_use(f"/dev/nvidia{minor}")
+        if not count:
+            return True
+    return False
+
+
 class Cuda(Backend):
     name = "cuda"
     dist_backend = "nccl"
     masks = (MASK, ORDER)
     _trap = f"{__name__}._trap"
-    _remedies = {  # noqa: RUF012 (a Mapping, as declared in Backend)
+    _remedies = {
         "no-driver": "Install NVIDIA's driver and reboot. If it is installed, `sudo dmesg | grep "
         "NVRM` says why it did not load: often Secure Boot, or a kernel upgrade.",
         "container": "Start it with `--gpus all` (Docker), `--device nvidia.com/gpu=all` (Podman), "
@@ -41,24 +73,22 @@ class Cuda(Backend):
         "wheel (not `+cpu`), `jax[cuda12]` or `onnxruntime-gpu`.",
     }
 
-    def scan(self, details: bool) -> Inventory:
+    def scan(self, details: bool) -> "Inventory":
+        with no_fork:
+            from . import _scan
         return _scan.detailed() if details else _scan.quick()
 
-    def select(self, inventory: Inventory) -> Inventory:
-        assert isinstance(inventory, _scan.Gpus)
-        mask = os.environ.get(MASK)
-        if mask is None and inventory.is_uniform and not inventory.has_mig:
-            return super().select(inventory)
+    def select(self, inventory: "Inventory") -> "Inventory":
         with no_fork:
             from ._select import select
-        return select(inventory, mask, by_bus=os.environ.get(ORDER) == "PCI_BUS_ID")
+        return select(inventory, os.environ.get(MASK), by_bus=os.environ.get(ORDER) == "PCI_BUS_ID")
 
-    def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
+    def restrict(self, devices: "tuple[Device, ...]") -> dict[str, str]:
         with no_fork:
             from ._select import mask_for
         return {MASK: mask_for(devices, os.environ.get(MASK))}
 
-    def signs(self, process: Process) -> Sign | None:
+    def signs(self, process: "Process") -> "Sign | None":
         with no_fork:
             from ._runtime import signs
         return signs(process)
@@ -68,18 +98,23 @@ class Cuda(Backend):
             from ._runtime import start
         start()
 
-    def _objection(self, inventory: Inventory, toolkit: str | None) -> str | None:
-        needed, branch = major(toolkit), major(inventory.driver_version)
-        # A CUDA newer than the table is always worth a look.
-        if needed is None or branch is None or branch >= FIRST_BRANCH.get(needed, branch + 1):
+    def _is_plainly_usable(self, toolkit: str | None) -> bool:
+        # Anything but distinct indices is left to the full grammar.
+        indices = [files.number(entry) for entry in os.environ.get(MASK, "0").split(",")]
+        if None in indices or len(set(indices)) < len(indices):
+            return False
+        return _has_ordinary_gpus((indices[0] or 0) + 1) and _runs_on(toolkit, module_version())
+
+    def _objection(self, inventory: "Inventory", toolkit: str | None) -> str | None:
+        if major(inventory.driver_version) is None or _runs_on(toolkit, inventory.driver_version):
             return None
         with no_fork:
             from ._libcuda import too_new
         return too_new(inventory, str(toolkit))
 
     def _diagnose(
-        self, inventory: Inventory, toolkits: Mapping[str, str | None]
-    ) -> Iterable[Finding]:
+        self, inventory: "Inventory", toolkits: "Mapping[str, str | None]"
+    ) -> "Iterable[Finding]":
         with no_fork:
             from ._diagnose import diagnose
         return diagnose(inventory, toolkits)

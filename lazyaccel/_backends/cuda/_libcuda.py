@@ -11,9 +11,8 @@ import sys
 from typing import Any
 
 from ..._errors import InitError, LazyAccelError
-from ..._host import embedded, files
+from ..._host import cached, embedded, files
 from ..._host.ask import ask
-from ..._host.cache import cached
 from ..._host.process import Process
 from ..._records import Inventory, Record
 from . import FIRST_BRANCH, _scan, major

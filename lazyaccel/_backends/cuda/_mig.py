@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ..._host import files
 from ..._records import Device, Inventory
-from . import _nvml
-from ._scan import PROC, Gpu, Instance, available, parse_fields
+from . import PROC, _nvml, major
+from ._scan import Gpu, Instance, available, parse_fields
 
 _FIRST_BRANCH_WITH_MANY_INSTANCES = 570
 _MOST_INSTANCES = 64
@@ -23,7 +23,7 @@ def scan(gpus: list[Gpu], version: str | None) -> Inventory:
 def enumerated(chosen: list[tuple[Gpu, int]], version: str | None) -> list[tuple[Gpu, int]]:
     """Of the chosen (GPU, position among its devices), those that the driver hands out."""
     instances = [(gpu, part) for gpu, part in chosen if gpu.instances is not None]
-    branch = files.number((version or "").partition(".")[0]) or 0
+    branch = major(version) or 0
     if not instances:
         return chosen
     if branch < _FIRST_BRANCH_WITH_MANY_INSTANCES:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from ..._host import files, pci
+from ..._host import cached, files, pci
 from ..._host.ask import Answer, ask
-from ..._host.cache import cached
 from ..._host.replay import replayable
 from ..._records import Device, Inventory
 from ._scan import Gpu, Instance, available

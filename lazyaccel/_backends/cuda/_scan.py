@@ -11,18 +11,16 @@ The search order:
 
 from __future__ import annotations
 
-from ..._host import files, no_fork, pci
-from ..._host.cache import cached
+from ..._host import cached, files, no_fork, pci
 from ..._records import Device, Inventory, Record
+from . import PROC, module_version, shows_mig
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-PROC = "/proc/driver/nvidia"
 _VENDOR = 0x10DE
 _JETSON_NODES = ("/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvhost-gpu")
-_MIG_CAPABILITY_MINORS = range(3, 4323)
 
 
 class Instance(Record):
@@ -138,7 +136,7 @@ def _from_driver(addresses: list[str], nodes: list[int]) -> Inventory:
         gpus += [Gpu(Device("cuda"), minor) for minor in spare]
         extra = []
 
-    if _shows_mig(gpus):
+    if gpus and shows_mig([gpu.minor for gpu in gpus]):
         with no_fork:
             from . import _mig
         return _mig.scan(gpus, version)
@@ -180,7 +178,7 @@ def _without_gpus() -> Inventory:
 
 def kernel_version() -> str | None:
     """The kernel module's version, which libcuda's need not be."""
-    return _parse_version(files.read("/sys/module/nvidia/version") or "") or _parse_version(
+    return _parse_version(module_version() or "") or _parse_version(
         files.read(f"{PROC}/version") or ""
     )
 
@@ -235,13 +233,3 @@ def _with_numa_node(gpu: Gpu) -> Gpu:
 def _nodes_are_made_on_demand() -> bool:
     settings = parse_fields(files.read(f"{PROC}/params") or "")
     return settings.get("ModifyDeviceFiles") != "0" and not files.in_container()
-
-
-def _shows_mig(gpus: list[Gpu]) -> bool:
-    if not gpus:
-        return False
-    if any(n in _MIG_CAPABILITY_MINORS for n in files.numbered("/dev/nvidia-caps", "nvidia-cap")):
-        return True
-    capable = files.numbered(f"{PROC}/capabilities", "gpu")
-    ours = (gpu.minor for gpu in gpus if gpu.minor in capable)
-    return any(files.numbered(f"{PROC}/capabilities/gpu{minor}/mig", "gi") for minor in ours)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from ..._errors import LazyAccelError
-from ..._host import no_fork
-from ..._host.cache import cached
+from ..._host import cached, no_fork
 from ..._records import Device, Inventory
 from . import MASK, ORDER, _mask, _scan
 
@@ -14,12 +13,14 @@ if TYPE_CHECKING:
     from ._scan import Gpu, Gpus
 
 
-def select(found: Gpus, mask: str | None, *, by_bus: bool) -> Inventory:
+def select(found: Inventory, mask: str | None, *, by_bus: bool) -> Inventory:
     """Apply a mask, or None, to GPUs that may be of several models or in MIG mode."""
+    assert isinstance(found, _scan.Gpus)
     by_uuid = mask is not None and _mask.uses_uuids(mask)
     parsed = _parse(mask, found)
     if parsed.unknown_uuid and _lacks_a_uuid(found):
-        found = _scan.detailed()  # type: ignore[assignment]
+        found = _scan.detailed()
+        assert isinstance(found, _scan.Gpus)
         parsed = _parse(mask, found)
     gpus: tuple[Gpu, ...] | None = found.gpus
     if parsed.choices and not (by_uuid or by_bus or found.is_uniform or found.has_mig):

@@ -16,7 +16,7 @@ _COUNT = 'lazyaccel.device_count("cuda")'
 
 
 class CudaTrap(Trap):
-    advice = {  # noqa: RUF012
+    advice = {
         "capability": f"{_DEVICE}.capability",
         "bf16supported": f"{_DEVICE}.capability",
         "devicename": f"{_DEVICE}.name",

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ..._host import files, no_fork, packages
-from ..._host.cache import cached
+from ..._host import cached, files, no_fork, packages
 from ..._records import Device, Inventory, Sign
 from .. import Backend
 from . import _icd

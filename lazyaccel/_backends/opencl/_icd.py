@@ -15,8 +15,7 @@ from __future__ import annotations
 import os
 import sys
 
-from ..._host import files, packages
-from ..._host.cache import cached
+from ..._host import cached, files, packages
 
 VARIABLES = ("OCL_ICD_FILENAMES", "OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH")
 _VENDORS = "/etc/OpenCL/vendors"

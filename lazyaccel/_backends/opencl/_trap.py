@@ -35,7 +35,7 @@ _INT = 0xFFFFFFFF
 
 
 class OpenCLTrap(Trap):
-    advice = {  # noqa: RUF012
+    advice = {
         "getdevice": 'lazyaccel.devices("opencl")',
         "getplatform": 'lazyaccel.is_available("opencl")',
     }

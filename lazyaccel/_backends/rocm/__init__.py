@@ -26,7 +26,7 @@ class Rocm(Backend):
     dist_backend = "nccl"  # RCCL answers to that name.
     masks = (ROCR, HIP, CUDA)
     settings = (OVERRIDE,)
-    _remedies = {  # noqa: RUF012
+    _remedies = {
         "no-driver": "Install the amdgpu driver that comes with ROCm, and reboot.",
         "container": "Start the container with `--device /dev/kfd --device /dev/dri`.",
         "permission": "Run `sudo usermod -aG render,video $USER`, and log in again.",

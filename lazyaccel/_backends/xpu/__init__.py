@@ -24,7 +24,7 @@ class Xpu(Backend):
     dist_backend = "xccl"
     masks = (AFFINITY, SELECTOR, ALLOWLIST)
     settings = (HIERARCHY, ORDER)
-    _remedies = {  # noqa: RUF012
+    _remedies = {
         "no-driver": "Install a kernel whose i915 or xe driver knows this GPU, and reboot.",
         "container": "Start the container with `--device /dev/dri`.",
         "permission": "Run `sudo usermod -aG render $USER`, and log in again.",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from ..._detect import current
+from ..._choice import current
 from .._output import add_json_option, complain, say, say_json
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import argparse
 import textwrap
 
-from ..._detect import current
+from ..._choice import current
 from .._output import add_json_option, plain, say, say_json
 
 

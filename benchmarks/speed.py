@@ -1,0 +1,154 @@
+"""Measures what asking costs, each row beside its peer in the same run.
+
+    python benchmarks/speed.py
+
+Run it on Linux with a Python that has torch, threadpoolctl and pip, and with a C compiler. It
+installs and compiles a copy of this checkout, and simulates 8 GPUs and 300 installed packages.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import venv
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(CHECKOUT / "tests"))
+from support.machine import Machine  # noqa: E402
+
+ASK = "import lazyaccel; assert lazyaccel.current() == 'cuda'"
+COLD = "import time; start = time.perf_counter(); {}; print(time.perf_counter() - start)"
+RESIDENT = "{}; print(open('/proc/self/status').read().partition('RssAnon:')[2].split()[0])"
+WARM = """
+import timeit
+def cost(function):
+    timer = timeit.Timer(function)
+    calls = max(1, timer.autorange()[0] // 4)
+    return min(timer.repeat(7, calls)) / calls
+{setup}
+print(*map(cost, [{calls}]))
+"""
+# A driver that is loaded and not started is the tracker's worst case: it reads every thread's name.
+CROWD = """
+import ctypes, os, resource, threading, lazyaccel
+resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+ctypes.CDLL("libcuda.so.1")
+held = [os.dup(1) for _ in range({descriptors})]
+for _ in range({threads}):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+assert lazyaccel.is_fork_safe()
+"""
+
+
+class Bench:
+    """A fresh environment holding lazyaccel, and a simulated machine."""
+
+    def __init__(self, folder, gpus, packages):
+        venv.create(folder / "env")
+        self.python = folder / "env/bin/python"
+        (self.site,) = folder.glob("env/lib/python*/site-packages")
+        pip = [sys.executable, "-m", "pip", "--python", self.python, "install", "--quiet"]
+        subprocess.run([*pip, "--compile", CHECKOUT], check=True)
+        site = Machine(self.site)
+        for number in range(packages):
+            site.write(f"package{number}/__init__.py")
+            site.write(f"package{number}-1.0.dist-info/METADATA")
+        site.write("torch/__init__.py")
+        site.write("torch/version.py", "cuda: Optional[str] = '13.0'\n")
+        for source, soname in (("nvml.c", "libnvidia-ml.so.1"), ("libcuda.c", "libcuda.so.1")):
+            source = CHECKOUT / "tests/support" / source
+            subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / soname], check=True)
+        root = Machine(folder / "root").nvidia(gpus).root
+        self.env = {"PATH": os.defpath, "LAZYACCEL_ROOT": root, "LD_LIBRARY_PATH": folder}
+
+    def numbers(self, code, python=None, **env):
+        """Run code in a fresh process, and return the numbers that it prints."""
+        output = subprocess.check_output([python or self.python, "-c", code], env=self.env | env)
+        return [float(word) for word in output.split()]
+
+    def cold(self, code):
+        return self.numbers(COLD.format(code))[0]
+
+    def whole_process(self, code, python=None):
+        start = time.perf_counter()
+        self.numbers(code, python)
+        return time.perf_counter() - start
+
+    def beside_torch(self, setup, calls):
+        """The cost of each warm call, with the real torch imported and the installed lazyaccel."""
+        setup = f"""
+import sys, torch, threadpoolctl
+sys.path.insert(0, {str(self.site)!r})
+import lazyaccel
+{setup}"""
+        code = WARM.format(setup=setup, calls=calls)
+        return self.numbers(code, sys.executable, CUDA_VISIBLE_DEVICES="0,1")
+
+
+def medians(rounds, *measures):
+    """Taken in turns, so that a busy spell falls on all alike."""
+    results = [[measure() for measure in measures] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*results, strict=True)]
+
+
+def row(work, ours, peer, theirs, verdict=None):
+    def spell(seconds):
+        return f"{seconds * 1e3:.2f} ms" if seconds > 1e-3 else f"{seconds * 1e6:.2f} µs"
+
+    verdict = verdict or f"{theirs / ours:.1f}x faster"
+    print(f"| {work} | {spell(ours)} | {peer} | {spell(theirs)} | {verdict} |", flush=True)
+
+
+def against_peers(bench):
+    print("| Work | Cost | Peer | Cost | Ratio |\n|---|---|---|---|---|")
+    nvml = "import pynvml; pynvml.nvmlInit()"
+    ours, theirs = medians(61, lambda: bench.cold(ASK), lambda: bench.cold(nvml))
+    row("cold import and current()", ours, nvml, theirs)
+
+    ours, bare = medians(61, lambda: bench.whole_process(ASK), lambda: bench.whole_process("pass"))
+    torch = "import torch; torch.accelerator.current_accelerator()"
+    (theirs,) = medians(5, lambda: bench.whole_process(torch, sys.executable))
+    row("the same, whole process", ours, torch, theirs)
+    row("the same, whole process", ours, "bare Python", bare, f"{ours / bare:.2f} times as long")
+
+    calls = "lazyaccel.current, torch.accelerator.is_available"
+    ours, theirs = bench.beside_torch("assert lazyaccel.current() == 'cuda'", calls)
+    row("warm current()", ours, "torch.accelerator.is_available()", theirs)
+
+    calls = "lazyaccel.fork_hazards, threadpoolctl.threadpool_info"
+    for work, setup in (
+        ("fork_hazards()", ""),
+        ("the same, libcuda loaded", "import ctypes; ctypes.CDLL('libcuda.so.1')"),
+    ):
+        ours, theirs = bench.beside_torch(setup, calls)
+        row(work, ours, "threadpoolctl.threadpool_info()", theirs)
+
+    ours, bare = medians(
+        11,
+        lambda: bench.numbers(RESIDENT.format(ASK))[0],
+        lambda: bench.numbers(RESIDENT.format("pass"))[0],
+    )
+    print(f"\nPrivate memory added to bare Python: {(ours - bare) / 1024:.2f} MiB\n")
+
+
+def at_ten_times(usual, large):
+    print("| Work | Usual | Size | Ten times | Growth |\n|---|---|---|---|---|")
+    small, big = medians(31, lambda: usual.cold(ASK), lambda: large.cold(ASK))
+    row("cold current()", small, "80 GPUs, 3,000 packages", big, f"{big / small:.1f}x")
+
+    def hazards(threads, descriptors):
+        setup = CROWD.format(threads=threads, descriptors=descriptors)
+        return usual.numbers(WARM.format(setup=setup, calls="lazyaccel.fork_hazards"))[0]
+
+    small, big = medians(3, lambda: hazards(100, 1000), lambda: hazards(1000, 10000))
+    row("fork_hazards()", small, "1,000 threads, 10,000 descriptors", big, f"{big / small:.1f}x")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        usual = Bench(Path(temporary, "usual"), gpus=8, packages=300)
+        against_peers(usual)
+        at_ten_times(usual, Bench(Path(temporary, "large"), gpus=80, packages=3000))
