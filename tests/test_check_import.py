@@ -5,8 +5,8 @@ import sys
 import textwrap
 
 import pytest
-from conftest import needs
 
+from conftest import needs
 from lazyaccel.testing import assert_import_clean
 from support import acme, native
 from support.running import cli, run
@@ -255,7 +255,11 @@ def test_opencl_is_caught_to_the_line(check, pocl, source, line, certain):
     assert found["starts"][0]["certain"] is certain
 
 
-def test_opencl_is_caught_without_pyopencl(check):
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_opencl_is_caught_without_pyopencl(check, tmp_path, monkeypatch, has_loader):
+    if not has_loader:
+        (tmp_path / "libOpenCL.so.1").touch()  # The search ends at this, and fails.
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=":")
     source = """\
         from ctypes import CDLL, byref, c_uint, c_uint64, c_void_p
         cl, platform = CDLL("libOpenCL.so.1"), c_void_p()

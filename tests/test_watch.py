@@ -6,8 +6,8 @@ from pathlib import Path
 from traceback import StackSummary
 
 import pytest
-from conftest import compile_stand_in, needs
 
+from conftest import compile_stand_in, needs
 from lazyaccel._host import stacks
 from support import acme, native
 from support.running import PRELUDE, cli, run
@@ -180,8 +180,10 @@ def test_children_can_watch_for_themselves(script, real_libcuda):
             return origins()
         if __name__ == "__main__":
             lazyaccel.watch()
+            in_fork = forked(work)
             with multiprocessing.get_context("spawn").Pool(1) as pool:
-                show([pool.apply(work), forked(work)])
+                spawned = pool.apply(work)
+            show([spawned, in_fork])
         """)
         == [{"cuda": 'ctypes.CDLL("libcuda.so.1").cuInit(0)'}] * 2
     )

@@ -27,7 +27,7 @@ _LATER = "Move the call into a function that runs when the device is first neede
 
 def main(channel: Channel, argument: str) -> None:
     module, from_here = json.loads(argument)
-    lock, pid = threading.RLock(), os.getpid()
+    lock, pid, importing = threading.RLock(), os.getpid(), _importing.current()
 
     def send(**message: object) -> None:
         if os.getpid() == pid:  # What a fork starts is not started in the importing process.
@@ -42,7 +42,7 @@ def main(channel: Channel, argument: str) -> None:
         send(failure=f"{early} had started before the import, from sitecustomize or a .pth file")
         return
 
-    _watcher.listeners.append(lambda name: send(start=_describe(name, module)))
+    _watcher.listeners.append(lambda name: send(start=_describe(name, module, importing)))
     if from_here:
         sys.path.insert(0, "")
     failure = _import(module)
@@ -53,7 +53,7 @@ def main(channel: Channel, argument: str) -> None:
     for name, sign in _tracker.look().items():
         if sign.stage != "uncertain" and not _watcher.seen.get(name):
             _watcher.seen[name] = True
-            send(start=_describe(name, module))
+            send(start=_describe(name, module, importing))
         elif sign.stage == "uncertain":
             doubts.append(f"{name} may have started: {sign.evidence}")
     send(failure=failure, doubt=doubts[0] if doubts else None)
@@ -87,21 +87,19 @@ def _flush() -> None:
         ctypes.CDLL(None).fflush(None)
 
 
-def _describe(name: str, module: str) -> Start | None:
+def _describe(name: str, module: str, importing: list[ModuleSpec]) -> Start | None:
     certain = _watcher.seen[name]
     if not certain and name not in _watcher.traps:  # Signs that cannot tell are judged at the end.
         return None
     stack = _tracker.origins.get(name)
     importer = threading.main_thread().ident or 0
-    specs = list(_importing.in_progress.get(importer, ()))
-    importers_stack = stacks.capture(sys._current_frames()[importer])
     if threading.get_ident() == importer:
         frames = importers_frames = _from_the_import_on(stack or [])
     else:
-        importers_frames = _from_the_import_on(importers_stack)
+        importers_frames = _from_the_import_on(stacks.capture(sys._current_frames()[importer]))
         frames = list(stack or importers_frames)
 
-    imports = tuple(_step(spec, importers_frames) for spec in specs)
+    imports = tuple(_step(spec, importers_frames) for spec in tuple(importing))
     if not imports:
         imports = (Import(module, getattr(sys.modules.get(module), "__file__", None), None),)
     blamed = stacks.culprit(StackSummary(frames))

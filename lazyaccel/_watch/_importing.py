@@ -14,21 +14,28 @@ _machinery: Any = sys.modules["_frozen_importlib"]
 # lazyaccel imports these while it holds `no_fork`, which the listener may need.
 _IGNORED = {*sys.stdlib_module_names, "lazyaccel", "lazyaccel_plugins"}
 
-#: By thread, outermost first.
-in_progress: dict[int, list[ModuleSpec]] = {}
 
+class _Imports(threading.local):
+    def __init__(self) -> None:
+        self.specs: list[ModuleSpec] = []
+        self.is_telling = False  # The listener may itself import.
+
+
+_thread = _Imports()
 _listener: Callable[[str | None], None] | None = None
 _is_installed = False
 
 
 def current() -> list[ModuleSpec]:
-    """This thread's imports."""
-    return in_progress.get(threading.get_ident(), [])
+    """This thread's imports, outermost first. The list stays up to date."""
+    return _thread.specs
 
 
 def listen(listener: Callable[[str | None], None] | None) -> None:
-    """Call `listener(None)` just before each import joins `current()`, and `listener(name)` just
-    before it leaves. No listener stops that."""
+    """Set the one listener, or remove it.
+
+    It gets None just before an import joins `current()`, and the name just before it leaves.
+    """
     global _listener, _is_installed
     _listener = listener
     if listener and not _is_installed:
@@ -39,25 +46,29 @@ def listen(listener: Callable[[str | None], None] | None) -> None:
 
 def _wrapped(load: Callable[[ModuleSpec], object]) -> Callable[[ModuleSpec], object]:
     def load_watched(spec: ModuleSpec) -> object:
-        listener = _listener
-        if listener is None or spec.name.partition(".")[0] in _IGNORED:
+        if _thread.is_telling or spec.name.partition(".")[0] in _IGNORED:
             return load(spec)
-        listener(None)
-        thread = threading.get_ident()
-        specs = in_progress.setdefault(thread, [])
-        specs.append(spec)
+        _tell(None)
+        _thread.specs.append(spec)
         try:
             return load(spec)
         finally:
             try:
-                listener(spec.name)
+                _tell(spec.name)
             finally:
-                specs.pop()
-                if not specs:
-                    del in_progress[thread]
+                _thread.specs.pop()
 
     # Tracebacks and a warning's stacklevel skip the import machinery, which they know by its file.
     file = _machinery._find_and_load.__code__.co_filename
     load_watched.__code__ = load_watched.__code__.replace(co_filename=file)
     load_watched.lazyaccel_wraps = load  # type: ignore[attr-defined]
     return load_watched
+
+
+def _tell(finished: str | None) -> None:
+    if listener := _listener:
+        try:
+            _thread.is_telling = True
+            listener(finished)
+        finally:
+            _thread.is_telling = False

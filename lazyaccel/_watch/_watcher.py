@@ -7,7 +7,6 @@ are read around every import, so that they are known to the module.
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -28,7 +27,6 @@ traps: dict[str, Trap] = {}
 
 _by_signs: dict[str, Backend] = {}
 _holders: set[object] = set()
-_sampling: set[int] = set()  # threads; a backend's signs() may import
 
 
 def watch() -> None:
@@ -93,16 +91,6 @@ def _around_import(finished: str | None) -> None:
     if finished:
         for trap in traps.values():
             trap.imported(finished)
-    if (thread := threading.get_ident()) in _sampling:
-        return
-    try:
-        _sampling.add(thread)
-        _sample()
-    finally:
-        _sampling.discard(thread)
-
-
-def _sample() -> None:
     process = Process(fork_was_seen=True)  # What was inherited is known already.
     for name, backend in tuple(_by_signs.items()):
         if seen.get(name) or name in _tracker.starting:
