@@ -35,3 +35,8 @@ class AlreadyInitializedError(LazyAccelError):
 
 class UnsafeForkWarning(RuntimeWarning):
     """A process forked after a runtime started in it."""
+
+
+# Tracebacks and pickles then name them as users import them.
+for _public in (LazyAccelError, *LazyAccelError.__subclasses__(), UnsafeForkWarning):
+    _public.__module__ = "lazyaccel"
