@@ -1,0 +1,63 @@
+"""The manual's examples run, its links lead somewhere, and it leaves out no public name."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import lazyaccel
+from conftest import needs
+from lazyaccel.testing import simulate
+from support.running import cli, run
+
+HOME = Path(__file__).parent.parent
+PAGES = {
+    page: page.read_text(encoding="utf-8")
+    for page in (HOME / "README.md", *sorted(HOME.glob("docs/*.md")))
+}
+EXAMPLES = {
+    f"{page.stem}-{number}": code
+    for page, text in PAGES.items()
+    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S))
+}
+
+
+@pytest.mark.parametrize("code", EXAMPLES.values(), ids=EXAMPLES)
+def test_an_example_runs(tmp_path, code):
+    if "from torch" in code:
+        needs("torch")
+    if "assert_import_clean" in code and sys.platform != "linux":
+        pytest.skip("needs Linux")
+    (script := tmp_path / "example.py").write_text(code, encoding="utf-8")
+    command = ["-m", "pytest", script] if "def test_" in code else [script]
+    with simulate(cuda=2, built=["cuda"]):
+        done = run(*command, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_the_demonstration_in_the_readme(pocl):
+    script = HOME / "examples/hang.py"
+    output = run(script).stdout + cli("trace", script, env={"LAZYACCEL_ON_FORK": "raise"}).stderr
+    shown = re.search(r"```console\n(.*?)```", PAGES[HOME / "README.md"], re.S)[1].splitlines()
+    expected = [line for line in shown if not line.startswith(("$", "..."))]
+    assert len(expected) > 3
+    assert set(expected) <= set(output.replace(str(HOME), "...").splitlines())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    def anchors(text):
+        headings = re.findall(r"^#+ (.*)", text, re.M)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = (page.parent / path).resolve() if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target.read_text(encoding="utf-8"))
+
+
+def test_the_reference_has_every_public_name():
+    reference = PAGES[HOME / "docs/api.md"]
+    assert [name for name in lazyaccel.__all__ if not re.search(rf"`{name}\b", reference)] == []
