@@ -1,17 +1,14 @@
 import importlib.util
 import os
 import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import lazyaccel
-from support.machine import Machine
+from support import native, needs
+from support.machine import Machine, new_machine
 
-SUPPORT = Path(__file__).parent / "support"
 AFFECTS_ANSWERS = re.compile(
     r"VISIBLE|RANK|^(LAZYACCEL|CUDA|HSA|ZE|ONEAPI|NEURON|TPU|HLS|OCL|OPENCL|POCL)_(?!TEST_)"
     r"|^(SLURMD?|O?MPI|PMIX?)_"
@@ -23,19 +20,24 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(scope="session")
+def mps_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("mps")
+
+
 @pytest.fixture(autouse=True)
-def _clean_slate(monkeypatch, tmp_path_factory):
+def _clean_slate(monkeypatch, mps_folder):
     for name in filter(AFFECTS_ANSWERS.search, list(os.environ)):
         monkeypatch.delenv(name)
     # The real cuInit would otherwise connect to whatever MPS daemon the machine has.
-    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path_factory.mktemp("mps")))
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(mps_folder))
     lazyaccel.refresh()
 
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     """An empty machine, which this process and its children now take for the real one."""
-    made = Machine(tmp_path / "root")
+    made = new_machine(tmp_path / "root")
     monkeypatch.setenv("LAZYACCEL_ROOT", str(made.root))
     return made
 
@@ -57,34 +59,19 @@ def install(tmp_path, monkeypatch):
     return write
 
 
-def needs(module):
-    if importlib.util.find_spec(module) is None:
-        pytest.skip(f"needs {module}")
-
-
-def compile_stand_in(tmp_path_factory, source, soname):
-    if sys.platform != "linux" or not shutil.which("cc"):
-        pytest.skip("needs Linux and a C compiler")
-    folder = tmp_path_factory.mktemp("stand-in")
-    options = ["-shared", "-fPIC", "-pthread", f"-Wl,-soname,{soname},-z,nodelete"]
-    subprocess.run(["cc", *options, SUPPORT / source, "-o", folder / soname, "-ldl"], check=True)
-    return folder
-
-
 @pytest.fixture(scope="session")
 def stand_in_cuda_folder(tmp_path_factory):
-    return compile_stand_in(tmp_path_factory, "libcuda.c", "libcuda.so.1")
+    return native.stand_in(tmp_path_factory, "libcuda.c", "libcuda.so.1")
 
 
 @pytest.fixture(scope="session")
 def stand_in_nvml_folder(tmp_path_factory):
-    return compile_stand_in(tmp_path_factory, "nvml.c", "libnvidia-ml.so.1")
+    return native.stand_in(tmp_path_factory, "nvml.c", "libnvidia-ml.so.1")
 
 
 @pytest.fixture
 def stand_in_cuda(stand_in_cuda_folder, monkeypatch):
     """Children load support/libcuda.c as their driver."""
-    needs("cuda")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_in_cuda_folder), prepend=":")
 
 
@@ -106,7 +93,6 @@ def stand_in_calls(tmp_path, monkeypatch):
 @pytest.fixture(params=["12.9.1", "13.2.0"])
 def real_libcuda(request, monkeypatch):
     """Children load NVIDIA's own libcuda, whose cuInit fails for want of a kernel driver."""
-    needs("cuda")
     home = os.environ.get("LAZYACCEL_TEST_CUDA_COMPAT")
     folder = Path(home or "", f"compat-{request.param}", "cuda-compat")
     if not home or not folder.is_dir():
@@ -120,7 +106,7 @@ def real_libcuda(request, monkeypatch):
 @pytest.fixture
 def pocl(tmp_path, monkeypatch):
     """The only OpenCL driver that children find is the PoCL inside the pyopencl wheel."""
-    needs("pyopencl")
+    needs.module("pyopencl")
     if not (Path(importlib.util.find_spec("pyopencl").origin).parent / ".libs/pocl.icd").exists():
         pytest.skip("needs pyopencl[pocl]")
     (tmp_path / "vendors").mkdir()
@@ -131,7 +117,6 @@ def pocl(tmp_path, monkeypatch):
 @pytest.fixture
 def debian_pocl():
     """The ICD file of Debian's PoCL."""
-    needs("pyopencl")
     if not (icd := Path("/etc/OpenCL/vendors/pocl.icd")).exists():
         pytest.skip("needs Debian's pocl-opencl-icd")
     return icd
@@ -140,4 +125,4 @@ def debian_pocl():
 @pytest.fixture
 def torch():
     """Children can import the real torch."""
-    needs("torch")
+    needs.module("torch")

@@ -6,12 +6,11 @@ import textwrap
 
 import pytest
 
-from conftest import needs
 from lazyaccel.testing import assert_import_clean
-from support import acme, native
+from support import acme, native, needs
 from support.running import cli, run
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can be watched")
+pytestmark = needs.linux  # For the others, see test_platforms.py.
 
 CU_INIT = 'import ctypes\nctypes.CDLL("libcuda.so.1").cuInit(0)\n'
 
@@ -34,8 +33,8 @@ def culprit(found):
     return start["backend"], os.path.basename(start["culprit"]["path"]), start["culprit"]["line"]
 
 
+@needs.cuda_python
 def test_the_report_gives_backend_chain_culprit_and_fix(install):
-    needs("cuda")
     site = install(
         {
             "app/__init__.py": "import os\nfrom . import kernels\n",
@@ -62,8 +61,8 @@ def test_the_report_gives_backend_chain_culprit_and_fix(install):
     ]
 
 
+@needs.cuda_python
 def test_asking_is_no_false_alarm_and_sees_one_gpu_whatever_the_mask(check):
-    needs("cuda")
     source = """
         import ctypes, lazyaccel, pynvml
         from cuda.bindings import driver
@@ -84,8 +83,8 @@ def test_asking_is_no_false_alarm_and_sees_one_gpu_whatever_the_mask(check):
     assert (code, found["verdict"], found["problem"]) == (0, "clean", None)
 
 
+@needs.cuda_python
 def test_a_start_behind_a_test_for_a_gpu_is_caught(check):
-    needs("cuda")
     source = """\
         import pynvml
         from cuda.bindings import driver
@@ -105,6 +104,7 @@ def test_every_way_to_name_the_driver_finds_the_stand_in(check, name):
     assert (code, culprit(found)) == (1, ("cuda", "subject.py", 2))
 
 
+@needs.cuda_python
 def test_the_verdict_is_the_same_beside_the_real_driver_which_stays_unloaded(check, real_libcuda):
     source = """\
         from cuda.bindings import driver
@@ -270,8 +270,8 @@ def test_opencl_is_caught_without_pyopencl(check, tmp_path, monkeypatch, has_loa
     assert (code, culprit(found)) == (1, ("opencl", "subject.py", 4))
 
 
+@needs.cuda_python
 def test_importing_the_bindings_is_clean(pocl):
-    needs("cuda")
     assert_import_clean("pyopencl", "cuda.bindings.runtime", strict=True)
 
 

@@ -14,10 +14,10 @@ import pytest
 from lazyaccel._host import child as child_module
 from lazyaccel._host.ask import Answer, ask
 from lazyaccel._host.child import Child, ChildError, describe_exit
+from support import needs
 from support.children import IMPORTABLE, is_running, started, until
 from support.running import run, shown
 
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
 IMPORTS = """
 from lazyaccel._host.ask import ask
 from lazyaccel._host.child import Child, ChildError
@@ -89,8 +89,8 @@ def test_junk_in_the_pipe_itself_is_refused_unread(raw, reason):
     [
         ("fail", "raised KeyError: 'no such device'"),
         ("exit_3", "exited with code 3"),
-        pytest.param("segfault", "was killed by SIGSEGV", marks=posix),
-        pytest.param("fork_and_exit_3", "exited with code 3", marks=posix),
+        pytest.param("segfault", "was killed by SIGSEGV", marks=needs.posix),
+        pytest.param("fork_and_exit_3", "exited with code 3", marks=needs.posix),
     ],
 )
 def test_a_child_that_fails_gives_the_reason(name, reason):
@@ -118,13 +118,13 @@ def test_the_deadline_covers_a_message_that_stops_half_way():
             child.receive(10, 0.2)
 
 
-@posix
+@needs.posix
 def test_the_deadline_covers_sending_to_a_child_that_does_not_read():
     with Child("support.children:write_raw") as child, pytest.raises(ChildError, match="no answer"):
         child.send(bytes(4 << 20), 0.2)
 
 
-@posix
+@needs.posix
 def test_a_child_that_closes_its_pipe_is_not_waited_for():
     with (
         Child("support.children:close_and_hang") as child,
@@ -182,13 +182,13 @@ def test_nothing_is_left_behind_whatever_the_child_does():
     assert after == before
 
 
-@posix
+@needs.posix
 def test_what_the_child_started_ends_with_it():
     sleeper = asked("start_a_sleeper").value
     until(lambda: not is_running(sleeper))
 
 
-@posix
+@needs.posix
 def test_a_dead_childs_number_is_not_signalled_once_another_process_has_it(monkeypatch):
     with Child("support.children:no_such_target") as child:
         assert child.wait(60)
@@ -198,7 +198,7 @@ def test_a_dead_childs_number_is_not_signalled_once_another_process_has_it(monke
     assert signalled == []
 
 
-@pytest.mark.parametrize("fork", [False, pytest.param(True, marks=posix)])
+@pytest.mark.parametrize("fork", [False, pytest.param(True, marks=needs.posix)])
 def test_the_child_dies_with_a_killed_parent(fork):
     code = f"""{IMPORTS}
 import os, sys
@@ -217,7 +217,7 @@ sys.stdin.read()
         until(lambda: not is_running(grandchild))
 
 
-@posix
+@needs.posix
 def test_where_the_kernel_cannot_watch_the_parent_a_thread_does():
     code = """
 import os, sys
@@ -290,7 +290,7 @@ def test_the_current_folder_is_imported_from_when_the_parent_would(tmp_path):
     assert in_a_fresh_python("show(ask('local:where').value)", cwd=tmp_path) == "here"
 
 
-@posix
+@needs.posix
 def test_the_current_folder_may_have_been_deleted(tmp_path):
     code = """
         os.mkdir("gone"); os.chdir("gone"); os.rmdir("../gone")
@@ -300,7 +300,7 @@ def test_the_current_folder_may_have_been_deleted(tmp_path):
     assert in_a_fresh_python(code, cwd=tmp_path) == 42
 
 
-@posix
+@needs.posix
 def test_sigchld_may_be_ignored():
     code = """
         import signal
@@ -313,7 +313,7 @@ def test_sigchld_may_be_ignored():
     assert "SIGCHLD is ignored" in crash["failure"]  # and not a made-up "code 0"
 
 
-@posix
+@needs.posix
 @pytest.mark.parametrize("size", [1, 4 << 20])
 def test_writing_to_a_dead_child_raises_no_sigpipe(size):
     code = f"""
@@ -344,7 +344,7 @@ def test_the_standard_streams_may_be_closed(closed):
     assert in_a_fresh_python(code) == [42, True]
 
 
-@posix
+@needs.posix
 def test_running_out_of_descriptors_at_any_step_leaks_none():
     code = """
         import resource
@@ -362,7 +362,7 @@ def test_running_out_of_descriptors_at_any_step_leaks_none():
     assert all("Too many open files" in failure for failure in failures)
 
 
-@posix
+@needs.posix
 def test_descriptors_may_be_past_what_select_takes():
     code = """
         import resource
@@ -381,7 +381,9 @@ def test_descriptors_may_be_past_what_select_takes():
         pytest.param(None, "no Python interpreter", id="none"),
         pytest.param(__file__ + ".missing", "could not start", id="missing"),
         pytest.param(__file__, "could not start", id="not a program"),
-        pytest.param(shutil.which("true"), "exited with code 0", id="another program", marks=posix),
+        pytest.param(
+            shutil.which("true"), "exited with code 0", id="another program", marks=needs.posix
+        ),
     ],
 )
 def test_sys_executable_may_not_be_a_python(executable, reason, monkeypatch):
@@ -416,12 +418,12 @@ def test_a_child_can_have_a_child_of_its_own():
     assert asked("ask_again") == Answer(42)
 
 
-@posix
+@needs.posix
 def test_a_fork_inside_the_child_does_not_answer_for_it():
     assert asked("fork_and_return") == Answer("original")
 
 
-@posix
+@needs.posix
 def test_a_fork_during_a_probe_neither_inherits_nor_disturbs_it():
     code = """
         import threading
@@ -442,7 +444,7 @@ def test_a_fork_during_a_probe_neither_inherits_nor_disturbs_it():
     assert in_a_fresh_python(code) == [[0, 42], ["unharmed"]]
 
 
-@posix
+@needs.posix
 def test_forks_at_any_moment_of_a_probe_inherit_no_pipe():
     code = """
         import threading
@@ -457,7 +459,7 @@ def test_forks_at_any_moment_of_a_probe_inherit_no_pipe():
     assert (answers, leaked) == ([True] * 8, [0])
 
 
-@posix
+@needs.posix
 def test_ctrl_c_ends_the_child_and_the_probe_can_be_retried():
     code = f"""{IMPORTS}
 before = holdings()

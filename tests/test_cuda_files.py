@@ -1,11 +1,11 @@
 """CUDA answers that the kernel's files settle."""
 
-import os
 import shutil
 
 import pytest
 
 import lazyaccel
+from support import needs
 from support.machine import H100, gpu_address, gpu_uuid
 from support.running import shown
 
@@ -37,6 +37,7 @@ def test_details_that_files_hold_need_no_nvml(machine):
     )
 
 
+@needs.posix
 def test_docker_lists_only_the_granted_gpus(machine):
     machine.nvidia(3, makes_nodes=False)
     for number in (0, 2):
@@ -58,7 +59,6 @@ def test_a_cdi_pod_counts_its_nodes_and_not_the_hosts_list(
     assert stand_in_calls() == []
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 class TestPermissions:
     def test_a_cgroup_renumbers_from_zero(self, machine):
         machine.nvidia(4).deny("dev/nvidia0", "dev/nvidia2")
@@ -75,7 +75,8 @@ class TestPermissions:
         assert shown(STATE) == ["available", 2]
 
     def test_a_jetson_outside_the_video_group(self, machine):
-        machine.write("dev/nvhost-ctrl-gpu").chmod(0)
+        machine.write("dev/nvhost-ctrl-gpu")
+        machine.deny("dev/nvhost-ctrl-gpu")
         assert shown(STATE) == ["denied", 0]
 
 
@@ -129,6 +130,7 @@ def test_a_privileged_container_has_more_nodes_than_listed_gpus(machine):
     assert lazyaccel.device_count("cuda") == 2
 
 
+@needs.posix
 def test_a_suspended_gpu_is_counted_without_being_woken(machine):
     machine.nvidia(1)
     machine.write(f"sys/bus/pci/devices/{gpu_address(0)}/power/runtime_status", "suspended\n")

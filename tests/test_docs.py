@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import lazyaccel
-from conftest import needs
 from lazyaccel.testing import simulate
+from support import needs
 from support.running import cli, run
 
 HOME = Path(__file__).parent.parent
@@ -26,7 +26,7 @@ EXAMPLES = {
 @pytest.mark.parametrize("code", EXAMPLES.values(), ids=EXAMPLES)
 def test_an_example_runs(tmp_path, code):
     if "from torch" in code:
-        needs("torch")
+        needs.module("torch")
     if "assert_import_clean" in code and sys.platform != "linux":
         pytest.skip("needs Linux")
     (script := tmp_path / "example.py").write_text(code, encoding="utf-8")

@@ -1,20 +1,20 @@
 """`lazyaccel doctor`, and current()'s agreement with it, on simulated machines."""
 
+import compileall
 import ctypes.util
+import importlib.util
 import json
 import os
-import sys
+import shutil
 from pathlib import Path
 
 import pytest
 
 import lazyaccel
 from lazyaccel._host import access
-from support import libraries, nvml
+from support import libraries, needs, nvml
 from support.machine import gpu_address
 from support.running import IS_ROOT, PRELUDE, run
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="simulates Linux's files")
 
 OLD, NEW = "550.144.03", "580.65.06"
 AMD_GPU = "0000:c5:00.0"
@@ -28,12 +28,19 @@ CUPY_12 = {"cupy/__init__.py": "", "cupy_cuda12x-14.3.0.dist-info/METADATA": ""}
 CUDA_PYTHON = {"cuda/bindings/__init__.py": ""}
 
 
+@pytest.fixture(scope="session")
+def lazyaccel_alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    source = Path(lazyaccel.__file__).parent
+    shutil.copytree(source, folder / "lazyaccel", copy_function=shutil.copy)  # Wine has no copy2.
+    compileall.compile_dir(folder, quiet=1)
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def _only_what_is_installed_here(install, machine, monkeypatch):
+def _only_what_is_installed_here(install, machine, lazyaccel_alone, monkeypatch):
     """Children run with -S, and so see no package but lazyaccel and what a test installs."""
-    site = install({})
-    (site / "lazyaccel").symlink_to(Path(lazyaccel.__file__).parent)
-    monkeypatch.setenv("PYTHONPATH", str(site))
+    monkeypatch.setenv("PYTHONPATH", f"{install({})}{os.pathsep}{lazyaccel_alone}")
     monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
 
 
@@ -302,8 +309,8 @@ def test_a_jetsons_module_version_is_no_branch(
     ids=["healthy", "too new", "a Linux driver's libcuda"],
 )
 def test_wsl(machine, libcuda, install, stand_in_nvml, release, toolkit, faults):
-    pynvml = pytest.importorskip("pynvml")
-    install(torch_for(cuda=toolkit) | {"pynvml.py": Path(pynvml.__file__).read_bytes()})
+    pynvml = Path(importlib.util.find_spec("pynvml").origin)
+    install(torch_for(cuda=toolkit) | {"pynvml.py": pynvml.read_bytes()})
     machine.write("dev/dxg")
     libcuda(release, 12060)
     report = Report(STAND_IN_NVML_VERSION="560.94", **nvml.reporting(nvml.gpu(0, minor=-1)))
@@ -322,6 +329,7 @@ def test_hardware_with_no_driver(machine):
     assert "Install NVIDIA's driver" in report.text
 
 
+@needs.linux
 @pytest.mark.parametrize("in_container", [False, True])
 def test_libcuda_is_missing(machine, install, in_container):
     if ctypes.util.find_library("cuda"):
@@ -431,6 +439,7 @@ def test_being_granted_only_some_gpus_is_no_fault(healthy):
     assert Report().json["findings"] == []
 
 
+@needs.posix
 def test_a_mode_that_refuses_the_user(machine):
     machine.nvidia(1).deny("dev/nvidia0")
     report = Report()
@@ -438,6 +447,7 @@ def test_a_mode_that_refuses_the_user(machine):
     assert "The mode of /dev/nvidia0 refuses this user" in report.text
 
 
+@needs.posix
 def test_a_cgroup(machine):
     """No test can make a device cgroup. It shows as access() refusing what the mode allows."""
     machine.nvidia(1)
@@ -458,6 +468,7 @@ def test_a_user_outside_the_render_group(machine):
     assert "render" in report.text
 
 
+@needs.posix
 @pytest.mark.parametrize(
     ("gid", "members", "groups", "expected"),
     [
@@ -485,6 +496,7 @@ def test_why_a_node_of_mode_660_is_refused(monkeypatch, gid, members, groups, ex
     assert found == expected
 
 
+@needs.linux
 def test_the_advice_names_the_nodes_real_group(machine):
     import grp
 

@@ -2,22 +2,27 @@
 
 import pytest
 
-from support import nvml
+from support import needs, nvml
 from support.running import shown
 from support.runtimes import CUDA, VERDICT
 
 NO_DEVICE, NOT_INITIALIZED = 100, 3
 EXPERIMENT = "show([verdict('cuda'), forked(lambda: verdict('cuda')), forked(cu_init)])"
-HARMLESS = {
-    "nothing": "",
-    "loading": "ctypes.CDLL('libcuda.so.1')",
-    "the version": "from cuda.bindings import driver; driver.cuDriverGetVersion()",
-}
-STARTS = {
-    "ctypes": "cu_init()",
-    "cuda-python": "from cuda.bindings import driver; driver.cuInit(0)",
-    "another thread": "import threading; t = threading.Thread(target=cu_init); t.start(); t.join()",
-}
+LOAD = "ctypes.CDLL('libcuda.so.1')"
+BINDING = "from cuda.bindings import driver; driver"
+HARMLESS = [
+    pytest.param("", id="nothing"),
+    pytest.param(LOAD, id="loading"),
+    pytest.param(f"{BINDING}.cuDriverGetVersion()", id="the version", marks=needs.cuda_python),
+]
+STARTS = [
+    pytest.param("cu_init()", id="ctypes"),
+    pytest.param(f"{BINDING}.cuInit(0)", id="cuda-python", marks=needs.cuda_python),
+    pytest.param(
+        "import threading; t = threading.Thread(target=cu_init); t.start(); t.join()",
+        id="another thread",
+    ),
+]
 
 
 def experiment(action):
@@ -25,12 +30,12 @@ def experiment(action):
     return shown(VERDICT, CUDA, action, EXPERIMENT)
 
 
-@pytest.mark.parametrize("action", HARMLESS.values(), ids=HARMLESS)
+@pytest.mark.parametrize("action", HARMLESS)
 def test_nvidias_driver_before_cuinit(real_libcuda, action):
     assert experiment(action) == ["clean", "clean", NO_DEVICE]
 
 
-@pytest.mark.parametrize("action", STARTS.values(), ids=STARTS)
+@pytest.mark.parametrize("action", STARTS)
 def test_nvidias_driver_after_a_failed_cuinit(real_libcuda, action):
     """vllm#32611, and the case that the usual NOT_INITIALIZED check misses."""
     usual_check = """
@@ -41,7 +46,7 @@ def test_nvidias_driver_after_a_failed_cuinit(real_libcuda, action):
     assert found == ["failed", "poisoned", "SIGSEGV"]
 
 
-@pytest.mark.parametrize("action", STARTS.values(), ids=STARTS)
+@pytest.mark.parametrize("action", STARTS)
 def test_a_successful_cuinit(stand_in_cuda, action):
     assert experiment(action) == ["started", "poisoned", NOT_INITIALIZED]
 
@@ -49,7 +54,7 @@ def test_a_successful_cuinit(stand_in_cuda, action):
 def test_a_child_that_imports_lazyaccel_only_after_the_fork(real_libcuda):
     check = "show(forked(lambda: verdict('cuda')))"
     assert shown(VERDICT, CUDA, "cu_init()", check) == "poisoned"
-    assert shown(VERDICT, CUDA, HARMLESS["loading"], check) == "clean"
+    assert shown(VERDICT, CUDA, LOAD, check) == "clean"
 
 
 def test_a_parent_that_starts_only_after_the_fork_does_not_count(real_libcuda):
@@ -118,13 +123,13 @@ def test_importing_torch_is_safe(torch, stand_in_cuda):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("action", HARMLESS.values(), ids=HARMLESS)
+@pytest.mark.parametrize("action", HARMLESS)
 def test_a_real_gpu_before_cuinit(action):
     assert experiment(action) == ["clean", "clean", 0]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("action", [*STARTS.values(), "import lazyaccel; lazyaccel.init('cuda')"])
+@pytest.mark.parametrize("action", [*STARTS, "import lazyaccel; lazyaccel.init('cuda')"])
 def test_a_real_gpu_after_cuinit(action):
     parent, child, result = experiment(action)
     assert (parent, child) == ("started", "poisoned")

@@ -1,6 +1,5 @@
 """What `import lazyaccel; lazyaccel.current()` loads, and that its shortcut changes no answer."""
 
-import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ from hypothesis import strategies as st
 
 import lazyaccel
 from lazyaccel.testing import simulate
+from support import needs
 from support.machine import gpu_address
 from support.running import run
 
@@ -24,7 +24,7 @@ print(*sorted(set(sys.modules) - before))
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@needs.linux
 @pytest.mark.parametrize("env", [{}, {"CUDA_VISIBLE_DEVICES": "3,1"}], ids=["no mask", "a mask"])
 def test_the_cold_path_imports_these_modules_and_no_others(machine, install, env):
     machine.nvidia(8)

@@ -3,6 +3,7 @@
 import pytest
 
 import lazyaccel
+from support import needs
 from support.running import shown
 from support.runtimes import CUDA, OPENCL, VERDICT
 
@@ -18,6 +19,7 @@ def attempt(*arguments, **options):
 """
 
 
+@needs.cuda_python
 def test_many_threads_start_it_once_and_make_no_context(stand_in_cuda, stand_in_calls):
     code = """
         on_init("cuda", lambda: (time.sleep(0.2), ran.append("callback")))
@@ -41,12 +43,14 @@ def test_opencl_starts_as_far_as_devices(pocl):
     assert "started at <string>:" in in_child
 
 
+@needs.cuda_python
 def test_the_default_is_the_current_backend(machine, stand_in_cuda):
     assert shown(START, "show(attempt())").startswith("NoAcceleratorError")
     machine.nvidia(1)
     assert shown(VERDICT, START, "init(); show(verdict('cuda'))") == "started"
 
 
+@needs.cuda_python
 def test_a_failed_start_is_a_hazard_and_can_be_tried_again(real_libcuda):
     code = """
         on_init("cuda", lambda: ran.append(1))
@@ -58,6 +62,7 @@ def test_a_failed_start_is_a_hazard_and_can_be_tried_again(real_libcuda):
     assert (verdict, ran) == ("failed", [])
 
 
+@needs.cuda_python
 def test_a_second_try_can_succeed(stand_in_cuda):
     code = """
         assert attempt("cuda")
@@ -75,6 +80,7 @@ def test_a_missing_extra_is_named_and_starts_nothing(backend, module):
     assert verdict == "clean"
 
 
+@needs.cuda_python
 def test_callbacks_run_once_each_in_order_even_from_inside_one(stand_in_cuda):
     code = """
         def first():
@@ -103,6 +109,7 @@ def test_callbacks_wait_for_init_when_someone_else_starts_it(stand_in_cuda, stan
     assert stand_in_calls() == ["cuInit"]
 
 
+@needs.cuda_python
 def test_a_failing_callback_is_reported_and_the_rest_carry_on(stand_in_cuda):
     code = """
         on_init("cuda", lambda: ran.append(1))
@@ -118,6 +125,7 @@ def test_a_failing_callback_is_reported_and_the_rest_carry_on(stand_in_cuda):
     assert shown(START, code) == [1, True, "ZeroDivisionError", 3]
 
 
+@needs.cuda_python
 @pytest.mark.parametrize("during", ["cuInit", "a callback"])
 def test_a_fork_while_another_thread_initializes(stand_in_cuda, stand_in_calls, during):
     code = f"""

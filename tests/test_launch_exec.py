@@ -5,12 +5,10 @@ import sys
 
 import pytest
 
+from support import needs
 from support.launching import EXEC, MASK, restored_environ, torchrun  # noqa: F401
 from support.machine import H100, gpu_address
 from support.running import cli
-
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-on_posix = pytest.mark.skipif(os.name != "posix", reason="needs exec")
 
 PRINT_MASK = f"import os; print(os.environ.get({MASK!r}))"
 
@@ -74,7 +72,7 @@ def test_arguments_and_exit_code_pass_untouched(separator):
     assert (done.returncode, done.stdout) == (42, f"{arguments}\n")
 
 
-@on_posix
+@needs.posix
 @pytest.mark.parametrize(
     ("command", "code"),
     [("no-such\x1b[2J", 127), ("", 127), ("./plain/x", 127), ("./plain", 126), ("./", 126)],
@@ -86,7 +84,7 @@ def test_exit_codes_are_a_shells(tmp_path, command, code):
     assert done.stderr.startswith(f"lazyaccel: cannot run {command!r}: ")
 
 
-@on_posix
+@needs.posix
 def test_a_script_with_no_interpreter_line_is_not_given_to_a_shell(tmp_path):
     (tmp_path / "script").write_text("echo ran\n")
     (tmp_path / "script").chmod(0o755)
@@ -94,7 +92,7 @@ def test_a_script_with_no_interpreter_line_is_not_given_to_a_shell(tmp_path):
     assert (done.returncode, done.stdout) == (126, "")
 
 
-@on_posix
+@needs.posix
 def test_the_command_takes_over_the_process_and_its_descriptors():
     reader, writer = os.pipe()  # MPICH's ranks reach their launcher through one
     code = f"import os; os.write({writer}, b'%d' % os.getpid()); os.kill(os.getpid(), 15)"
@@ -105,7 +103,7 @@ def test_the_command_takes_over_the_process_and_its_descriptors():
     assert process.returncode == -signal.SIGTERM
 
 
-@on_linux
+@needs.linux
 @pytest.mark.parametrize("ignored", [(), ("SIGINT", "SIGHUP", "SIGCHLD")])
 def test_signals_are_left_as_they_were(environ, ignored):
     def prepare():
@@ -121,7 +119,7 @@ def test_signals_are_left_as_they_were(environ, ignored):
     assert state(*EXEC, "--") == state() != []
 
 
-@on_linux
+@needs.linux
 @pytest.mark.parametrize("locale", [{}, {b"LC_CTYPE": b"C"}], ids=str)
 def test_the_environment_gains_only_the_pin(environ, locale):
     kept = (b"PATH", b"PYTHONPATH", b"LD_LIBRARY_PATH", b"LAZYACCEL_ROOT")

@@ -6,11 +6,10 @@ import pytest
 import lazyaccel
 from lazyaccel import LazyAccelError, pin
 from lazyaccel._launch import pinned_env
+from support import needs
 from support.launching import BATCH_SCRIPT, MASK, STEP, restored_environ, torchrun  # noqa: F401
 from support.machine import gpu_uuid
 from support.running import shown
-
-needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 TRY_PIN = f"""
 import lazyaccel
@@ -21,7 +20,7 @@ def try_pin(*rank, **options):
         return [os.environ.get({MASK!r}), type(error).__name__, str(error)]
     return [os.environ.get({MASK!r})]
 """
-CU_INIT = "from cuda.bindings import driver; driver.cuInit(0)"
+CU_INIT = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
 
 
 @pytest.fixture(autouse=True)
@@ -216,6 +215,7 @@ def test_a_bound_tasks_own_workers_divide_its_devices(environ, rank, variables):
 # Too late
 
 
+@needs.cuda_python
 def test_cudf_4827_an_import_started_cuda_before_the_worker_was_pinned(stand_in_cuda, install):
     site = install({"frames.py": "import lazyaccel\nlazyaccel.init('cuda')\n"})
     mask, kind, message = shown(TRY_PIN, "import frames; show(try_pin(1))")
@@ -237,14 +237,12 @@ def test_a_failed_start_of_the_real_driver_is_too_late_as_well(real_libcuda):
     assert shown(CU_INIT, TRY_PIN, "show(try_pin(1))")[:2] == [None, "AlreadyInitializedError"]
 
 
-@needs_fork
 def test_a_child_forked_after_the_start_is_told_to_spawn(stand_in_cuda):
     mask, kind, message = shown(TRY_PIN, CU_INIT, "show(forked(lambda: try_pin(1)))")
     assert (mask, kind) == (None, "AlreadyInitializedError")
     assert '"spawn"' in message
 
 
-@needs_fork
 def test_children_forked_before_the_start_are_pinned(stand_in_cuda):
     code = "lazyaccel.device_count(); show([forked(lambda: try_pin(rank)) for rank in (0, 7)])"
     assert shown(TRY_PIN, code) == [["0"], ["7"]]

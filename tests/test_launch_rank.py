@@ -1,9 +1,9 @@
-import shutil
 import sys
 
 import pytest
 
 import lazyaccel
+from support import needs
 from support.launching import BATCH_SCRIPT, STEP, restored_environ, torchrun  # noqa: F401
 from support.running import run, shown
 
@@ -17,7 +17,6 @@ VARIABLES = [
     "SLURM_LOCALID",
 ]
 PRINT_RANK = "import lazyaccel; print(lazyaccel.local_rank())"
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
 def test_no_launcher_is_no_rank(environ):
@@ -79,7 +78,7 @@ def launch(variables, *command):
     )
 
 
-@on_linux
+@needs.linux
 @pytest.mark.parametrize("flipped", [False, True])
 @pytest.mark.parametrize(
     "pair",
@@ -97,18 +96,16 @@ def test_the_inner_launcher_wins_in_either_order(pair, flipped):
     assert done.stdout == ("1\n" if flipped else "2\n"), done.stderr
 
 
-@on_linux
+@needs.linux
 def test_a_daemon_is_known_by_name_when_it_passes_every_variable_on(tmp_path):
-    if not (shell := shutil.which("sh")):
-        pytest.skip("needs sh")
-    (tmp_path / "slurmstepd").symlink_to(shell)
+    (tmp_path / "slurmstepd").symlink_to("/bin/sh")
     script = 'LOCAL_RANK=0 TORCHELASTIC_RUN_ID=x SLURM_LOCALID=3 "$0" -c "$1"; :'
     command = [str(tmp_path / "slurmstepd"), "-c", script, sys.executable, PRINT_RANK]
     done = run("-c", f"import subprocess; subprocess.run({command!r})")
     assert done.stdout == "3\n", done.stderr
 
 
-@on_linux
+@needs.linux
 def test_a_rank_set_by_this_process_is_the_innermost():
     code = f"import lazyaccel; os.environ[{OPEN_MPI!r}] = '4'; show(lazyaccel.local_rank())"
     assert shown(code, env=torchrun(1)) == 4

@@ -7,11 +7,10 @@ import sys
 
 import pytest
 
+from support import needs
 from support.launching import BATCH_SCRIPT, EXEC, MASK, STEP, restored_environ  # noqa: F401
 from support.machine import gpu_uuid
 from support.running import cli, run
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 # Each worker writes a file, since a launcher may interleave what they print.
 WORKER = """\
@@ -60,6 +59,7 @@ def mpirun(environ):
     return [program, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np"]
 
 
+@needs.linux
 def test_torchrun_starts_one_worker_for_each_device(torchrun, launch, worker, environ):
     environ.update(BATCH_SCRIPT)
     count = cli("count").stdout.strip()
@@ -67,17 +67,20 @@ def test_torchrun_starts_one_worker_for_each_device(torchrun, launch, worker, en
     assert found == [(rank, rank) for rank in range(8)]
 
 
+@needs.linux
 def test_torchrun_under_srun_runs_exec(torchrun, launch, worker, environ):
     environ.update({**STEP, "SLURM_LOCALID": "1", "SLURM_GPUS_PER_TASK": "2", MASK: "7,5"})
     found = launch(*torchrun, 2, "--no-python", *EXEC, "--", sys.executable, worker, "--pin")
     assert found == [(0, 7), (1, 5)]
 
 
+@needs.linux
 def test_mpirun_runs_exec(mpirun, launch, worker):
     found = launch(*mpirun, 4, *EXEC, "--per-worker", 2, "--", sys.executable, worker)
     assert found == [(0, 0, 1), (1, 2, 3), (2, 4, 5), (3, 6, 7)]
 
 
+@needs.linux
 def test_mpirun_with_more_ranks_than_devices(mpirun, launch, worker, environ):
     environ[MASK] = f"{gpu_uuid(6)},{gpu_uuid(2)}"
     found = launch(*mpirun, 3, *EXEC, "--share", "--", sys.executable, worker, "--pin")
@@ -87,11 +90,13 @@ def test_mpirun_with_more_ranks_than_devices(mpirun, launch, worker, environ):
     assert "no device is left for rank 2" in done.stderr
 
 
+@needs.linux
 def test_torchrun_under_mpirun_divides_each_ranks_devices(mpirun, torchrun, launch, worker):
     found = launch(*mpirun, 2, *EXEC, "--per-worker", 4, "--", *torchrun, 2, worker, "--pin")
     assert found == [(0, 0), (0, 4), (1, 1), (1, 5)]
 
 
+@needs.linux
 def test_mpirun_under_torchrun(mpirun, torchrun, launch, worker):
     found = launch(*torchrun, 1, "--no-python", *mpirun, 3, sys.executable, worker, "--pin")
     assert found == [(0, 0), (1, 1), (2, 2)]
@@ -115,6 +120,7 @@ def test_multiprocessing(machine, tmp_path):
     assert done.stdout == f"{[(rank, gpu_uuid(rank)) for rank in range(3)]}\n", done.stderr
 
 
+@needs.cuda_python
 def test_a_data_loaders_workers_keep_their_ranks_device(machine, torch, stand_in_cuda, tmp_path):
     machine.nvidia(8)
     (tmp_path / "main.py").write_text(

@@ -1,13 +1,11 @@
 """The default memory limit of a pool."""
 
-import sys
-
 import pytest
 
 from lazyaccel._host.memory import free_memory, free_on_linux
+from support import needs
 
 GIB = 1 << 30
-linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux paths")
 
 
 @pytest.fixture
@@ -29,7 +27,7 @@ def free(machine):
     return lay_out
 
 
-@linux
+@needs.linux
 @pytest.mark.parametrize(
     ("files", "gibibytes"),
     [
@@ -65,7 +63,7 @@ def test_version_2(files, gibibytes, free):
     assert free("0::/job/step\n", [("/", "cgroup", "cgroup2", "rw")], files) == gibibytes * GIB
 
 
-@linux
+@needs.linux
 def test_version_1_beside_an_empty_version_2(free):
     mounts = [
         ("/", "cpu", "cgroup", "rw,cpu"),
@@ -81,7 +79,7 @@ def test_version_1_beside_an_empty_version_2(free):
     assert free("5:cpu:/\n4:memory:/slurm/job\n0::/\n", mounts, files) == 5 * GIB
 
 
-@linux
+@needs.linux
 @pytest.mark.parametrize(
     ("root", "own", "gibibytes"),
     [("/docker/1f", "/docker/1f", 2), ("/", "/", 2), ("/docker/1f", "/x", 64), ("/", "/../x", 64)],

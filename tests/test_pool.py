@@ -6,6 +6,7 @@ import operator
 import os
 import signal
 import sys
+import sysconfig
 import textwrap
 import threading
 import weakref
@@ -18,12 +19,10 @@ import pytest
 import lazyaccel
 from lazyaccel import LazyAccelError, Pool
 from lazyaccel._pool import _executor
-from support import children
+from support import children, needs
 from support.children import IMPORTABLE, is_running, started, until
 from support.running import run, shown
 
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
-linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 IMPORTS = "import os, sys, lazyaccel\nfrom lazyaccel import Pool\nfrom support import children\n"
 
@@ -201,7 +200,13 @@ def test_an_idle_pool_keeps_no_argument_or_result_alive(make_pool):
     job = make_pool(1).submit(set, argument)
     references = [weakref.ref(argument), weakref.ref(job.result())]
     del argument, job
-    until(lambda: not any(reference() for reference in references))
+
+    def are_freed():
+        if sysconfig.get_config_var("Py_GIL_DISABLED"):
+            gc.collect()  # Without it, what a sleeping thread made is freed only when that wakes.
+        return not any(reference() for reference in references)
+
+    until(are_freed)
 
 
 def test_exit_without_shutdown_finishes_the_jobs_and_the_workers_exit_handlers(script):
@@ -279,7 +284,7 @@ def test_bad_arguments_are_named(options, kind, words):
         Pool(**options)
 
 
-@posix
+@needs.posix
 @pytest.mark.parametrize(
     "ending",
     [
@@ -313,7 +318,7 @@ def test_after_ctrl_c_no_future_is_left_hanging(make_pool, gates):
     assert waiting.cancelled()
 
 
-@posix
+@needs.posix
 def test_a_fork_cannot_use_the_pool_and_does_not_harm_it():
     code = """
         with Pool(1) as pool:
@@ -374,7 +379,7 @@ def fill_block(name):
     block.close()
 
 
-@posix
+@needs.posix
 def test_shared_memory_outlives_the_workers_that_opened_it():
     code = """
         from multiprocessing import shared_memory
@@ -429,7 +434,6 @@ def mask_while_held(folder, name):
     return os.environ["CUDA_VISIBLE_DEVICES"]
 
 
-@linux
 @pytest.mark.parametrize(
     ("per_worker", "masks"), [(1, ["1", "3", "4", "5", "6"]), (2, ["1,3", "4,5"])]
 )
@@ -448,7 +452,6 @@ def test_a_pinned_pool_has_a_worker_for_each_device(
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "1,3,4,5,6"
 
 
-@linux
 def test_a_replacement_gets_the_dead_workers_device(machine, make_pool, gates, monkeypatch):
     machine.nvidia(3)
     pool = make_pool(pin=True, backend="cuda")
@@ -461,7 +464,6 @@ def test_a_replacement_gets_the_dead_workers_device(machine, make_pool, gates, m
     assert sorted([jobs[0].result(), replacement, jobs[2].result()]) == ["0", "1", "2"]
 
 
-@linux
 def test_the_device_is_set_before_the_main_script_is_imported(machine, script):
     machine.nvidia(2)
     code = """
@@ -475,7 +477,6 @@ def test_the_device_is_set_before_the_main_script_is_imported(machine, script):
     assert run(script(code), env=IMPORTABLE).stdout == "None 2 0 1\n"
 
 
-@linux
 def test_a_job_that_calls_pin_under_a_launcher_keeps_its_device(machine, make_pool, monkeypatch):
     machine.nvidia(4)
     monkeypatch.setenv("LOCAL_RANK", "3")
@@ -484,7 +485,6 @@ def test_a_job_that_calls_pin_under_a_launcher_keeps_its_device(machine, make_po
     assert pool.submit(os.getenv, "CUDA_VISIBLE_DEVICES").result() == "0"
 
 
-@linux
 def test_more_pinned_workers_than_devices_is_refused(machine):
     machine.nvidia(2)
     with pytest.raises(LazyAccelError, match=r"cannot pin 3 workers.*enough for 2"):
@@ -522,7 +522,7 @@ def test_a_jobs_output_survives_a_later_crash(make_pool, capfd, monkeypatch):
     assert capfd.readouterr().out.strip() == "kept"
 
 
-@posix
+@needs.posix
 def test_the_standard_streams_may_be_closed():
     code = """
         kept = os.dup(1)
@@ -543,8 +543,8 @@ def test_the_standard_streams_may_be_closed():
     ("crash", "words"),
     [
         (children.exit_3, r"exit_3\(\) exited with code 3"),
-        pytest.param(children.segfault, "was killed by SIGSEGV", marks=posix),
-        pytest.param(children.fork_and_exit_3, "exited with code 3", marks=posix),
+        pytest.param(children.segfault, "was killed by SIGSEGV", marks=needs.posix),
+        pytest.param(children.fork_and_exit_3, "exited with code 3", marks=needs.posix),
     ],
 )
 def test_a_crash_fails_only_its_own_job(crash, words, make_pool, gates):
@@ -558,7 +558,7 @@ def test_a_crash_fails_only_its_own_job(crash, words, make_pool, gates):
     assert neighbour.result() == "neighbour"
 
 
-@posix
+@needs.posix
 def test_a_killed_worker_fails_its_job_and_gives_back_its_memory(make_pool, gates):
     pool = make_pool(2, memory_limit=10)
     killed, held_back = gates.submit(pool, "killed", 10), pool.submit_heavy(10, abs, -1)
@@ -630,7 +630,7 @@ def test_what_cannot_be_pickled_fails_that_job_alone(make_pool):
     assert pool.submit(os.getpid).result() == worker
 
 
-@posix
+@needs.posix
 def test_a_job_that_forks_answers_once(make_pool):
     pool = make_pool(1)
     assert pool.submit(children.fork_and_return).result() == "original"

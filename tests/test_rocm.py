@@ -1,19 +1,17 @@
 import ctypes.util
 import os
-import sys
 
 import pytest
 
 import lazyaccel
-from conftest import compile_stand_in
 from lazyaccel import _registry
+from support import native
 from support.running import shown
 from support.vendors import KFD_NODES, address, amd, amd_uuid, narrow, set_all, shown_numbers
 
 ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 PROBE = "import lazyaccel; show([lazyaccel.probe('rocm'), lazyaccel.device_count('rocm')])"
 ROCM_TORCH = {"torch/__init__.py": "", "torch/version.py": "cuda = None\nhip = '6.4.1'\n"}
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 def test_devices_are_described_from_files(machine):
@@ -44,7 +42,6 @@ def test_a_container_without_kfd_is_denied(machine):
     assert (found.state, found.reason) == ("denied", "this container was started without /dev/kfd")
 
 
-@linux_only
 @pytest.mark.parametrize(
     ("denied", "count", "words"),
     [
@@ -210,7 +207,7 @@ def real_hsa():
 
 @pytest.fixture(scope="session")
 def stand_in_hsa_folder(tmp_path_factory):
-    return compile_stand_in(tmp_path_factory, "hsa.c", "libhsa-runtime64.so.1")
+    return native.stand_in(tmp_path_factory, "hsa.c", "libhsa-runtime64.so.1")
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +9,7 @@ import pytest
 import lazyaccel
 from lazyaccel import _doctor
 from lazyaccel.testing import simulate
+from support import needs
 from support.running import shown
 
 COUNTED = ["cuda", "rocm", "xpu", "hpu", "npu", "neuron", "tpu", "mps", "opencl"]
@@ -120,7 +120,7 @@ def test_it_reaches_a_child_process():
     assert got == ["rocm", "gfx942"]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+@needs.posix
 def test_a_forked_child_that_leaves_the_block_leaves_the_machine_to_its_parent():
     got = shown("""
         import lazyaccel

@@ -13,11 +13,9 @@ from lazyaccel._host.ask import ask
 from lazyaccel._simulate import capture, settable_names
 from lazyaccel.cli import main
 from lazyaccel.testing import simulate
-from support import nvml
+from support import needs, nvml
 from support.machine import H100, gpu_address, gpu_uuid
 from support.running import cli, shown
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="lays out Linux's files")
 
 IDS = re.compile(r"(?<=GPU-|MIG-)[0-9a-fA-F-]+")
 TWO_GPUS = {
@@ -83,7 +81,6 @@ def indices(backend):
 # Taking and replaying
 
 
-@linux_only
 @pytest.mark.usefixtures("stand_in_nvml")
 def test_a_slurm_job_replays_with_its_denied_nodes_details_mask_and_builds(
     machine, install, round_trip, stand_in_calls
@@ -108,7 +105,6 @@ def test_a_slurm_job_replays_with_its_denied_nodes_details_mask_and_builds(
     assert stand_in_calls() == calls != []
 
 
-@linux_only
 @pytest.mark.usefixtures("stand_in_nvml")
 def test_mig_instances_keep_their_place_in_a_mask(machine, round_trip):
     machine.nvidia(1).write("dev/nvidia-caps/nvidia-cap12")
@@ -119,7 +115,6 @@ def test_mig_instances_keep_their_place_in_a_mask(machine, round_trip):
     assert not any(each[4:12] in text for each in uuids)
 
 
-@linux_only
 @pytest.mark.usefixtures("stand_in_nvml")
 def test_a_crashed_child_replays(machine, round_trip):
     machine.write("dev/dxg")
@@ -127,7 +122,7 @@ def test_a_crashed_child_replays(machine, round_trip):
     assert "was killed by" in of(report, "cuda")["reason"]
 
 
-@linux_only
+@needs.posix
 def test_a_link_and_a_nodes_mode_replay(machine, round_trip):
     machine.pci("0000:03:00.0", 0x1002, 0x74A1, driver="vfio-pci")
     machine.nvidia(1).deny("dev/nvidiactl")
@@ -195,7 +190,7 @@ def test_links_are_followed_as_the_kernel_would():
         assert (files.exists("/sys/gone"), files.link_name("/sys/gone")) == (False, "nowhere")
 
 
-@linux_only
+@needs.posix
 def test_a_plain_root_loads_none_of_this(machine):
     machine.nvidia(2)
     modules = shown("import lazyaccel; lazyaccel.current(among=['cuda']); show([*sys.modules])")

@@ -1,11 +1,9 @@
 import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from support import native
 from support.running import cli, shown
 
 PAGE = Path(__file__).parents[1] / "docs/plugins.md"
@@ -34,15 +32,13 @@ def plugin(machine, install):
     return lambda code="", file="acme.py": install({f"lazyaccel_plugins/{file}": PLUGIN + code})
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
 def test_the_example_in_the_docs(machine, install, tmp_path, monkeypatch):
     example = re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
     install({"lazyaccel_plugins/acme.py": example, "torch_acme/__init__.py": ""})
     for number in range(3):
         machine.write(f"dev/acme{number}")
-    source = b"int on; int acmeInit() { return !(on = 1); } int acmeIsInitialized() { return on; }"
-    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libacme.so.1"]
-    subprocess.run(command, input=source, check=True)
+    source = "int on; int acmeInit() { return !(on = 1); } int acmeIsInitialized() { return on; }"
+    native.library(tmp_path / "libacme.so.1", source)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=":")
     code = """
         import ctypes, lazyaccel

@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
 import types
 
 import pytest
@@ -11,6 +9,7 @@ import pytest
 import lazyaccel
 from lazyaccel import _registry
 from lazyaccel._host import files
+from support import native, needs
 from support.machine import Machine
 from support.running import shown
 from support.vendors import address, ascends, gaudis, narrow, neurons, set_all, shown_numbers, tpus
@@ -25,13 +24,6 @@ NODES = {
     "neuron": "dev/neuron*",
     "npu": "dev/davinci[0-9]",
 }
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-
-
-@pytest.fixture(autouse=True)
-def _no_vendor_settings(monkeypatch):
-    for name in [name for name in os.environ if name.startswith(("TPU_", "HLS_"))]:
-        monkeypatch.delenv(name)
 
 
 def test_priority_and_torchs_names():
@@ -51,6 +43,7 @@ def test_an_empty_machine(machine, backend):
     assert (found.state, bool(found.reason)) == ("absent", True)
 
 
+@needs.posix
 @pytest.mark.parametrize("backend", LAY_OUT)
 def test_a_container_without_the_nodes(machine, backend):
     LAY_OUT[backend](machine).write(".dockerenv")
@@ -59,7 +52,7 @@ def test_a_container_without_the_nodes(machine, backend):
     assert (found.state, "container" in found.reason) == ("denied", True)
 
 
-@linux_only
+@needs.posix
 def test_nodes_that_may_not_be_opened(tmp_path):
     for backend, lay_out in LAY_OUT.items():
         machine = lay_out(Machine(tmp_path / backend))
@@ -242,6 +235,7 @@ def test_ascend_ids_count_the_devices_present(machine, monkeypatch):
     assert f"{ASCEND}='2,9' is cut short" in lazyaccel.probe("npu").reason
 
 
+@needs.posix
 @pytest.mark.parametrize(
     ("release", "build", "state"),
     [
@@ -295,11 +289,7 @@ def test_the_real_torchs_flags_exist_and_are_no_hazard(torch):
 
 @pytest.fixture(scope="session")
 def empty_library(tmp_path_factory):
-    if sys.platform != "linux" or not shutil.which("cc"):
-        pytest.skip("needs Linux and a C compiler")
-    library = tmp_path_factory.mktemp("stand-in") / "empty.so"
-    subprocess.run(["cc", "-shared", "-xc", "-", "-o", library], input=b"void f() {}", check=True)
-    return library
+    return native.library(tmp_path_factory.mktemp("stand-in") / "empty.so", "void f() {}")
 
 
 @pytest.mark.parametrize(

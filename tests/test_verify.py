@@ -1,7 +1,6 @@
 """`lazyaccel verify` against PoCL, NVIDIA's libcuda and the stand-in driver."""
 
 import json
-import sys
 
 import pytest
 
@@ -11,8 +10,6 @@ from lazyaccel._verify._compare import Outcome, compare_devices, compare_fork
 from support import libraries
 from support.machine import gpu_address
 from support.running import cli
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's runtimes")
 
 SUBJECTS = ("count", "identity", "order", "fork-clean", "fork-started")
 ALL_AGREE = dict.fromkeys(SUBJECTS, "agrees")

@@ -1,18 +1,14 @@
 import json
 import os
-import sys
 import textwrap
 from pathlib import Path
 from traceback import StackSummary
 
 import pytest
 
-from conftest import compile_stand_in, needs
 from lazyaccel._host import stacks
-from support import acme, native
+from support import acme, native, needs
 from support.running import PRELUDE, cli, run
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can be watched")
 
 HELPERS = """
 import ctypes, lazyaccel
@@ -58,16 +54,16 @@ def script(tmp_path):
 
 @pytest.fixture(scope="session")
 def injecting_folder(tmp_path_factory):
-    return compile_stand_in(tmp_path_factory, "injecting.c", "libcuda.so.1")
+    return native.stand_in(tmp_path_factory, "injecting.c", "libcuda.so.1")
 
 
 @pytest.fixture
 def working_cuda(injecting_folder, monkeypatch):
     """A driver whose cuInit succeeds, and calls the injection hook."""
-    needs("cuda")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(injecting_folder), prepend=":")
 
 
+@needs.cuda_python
 def test_every_error_names_the_line_that_started_the_real_driver(script, real_libcuda):
     messages = script("""
         import warnings
@@ -101,6 +97,7 @@ def test_without_watch_errors_say_how_to_find_the_line_but_init_always_records(
     assert f"started at {script.at('start')}\n" in message
 
 
+@needs.linux
 def test_watching_starts_nothing_and_leaves_nothing_open(script):
     assert script("""
         def state():
@@ -257,7 +254,7 @@ def test_nobody_is_blamed_for_what_started_before_watch(script, pocl):
 
 def test_other_backends_are_blamed_on_a_module_only_if_it_was_being_imported(script, install):
     site = install({**acme.FILES, "guilty.py": "import acme_framework as a\na.start()", "b.py": ""})
-    assert f"started at {site}/guilty.py\n" in script("""
+    assert f"started at {site / 'guilty.py'}\n" in script("""
         lazyaccel.watch()
         import guilty
         show(error_of(lazyaccel.require_fork_safe))
@@ -281,6 +278,7 @@ def test_watched_imports_warn_and_fail_as_before(script, install):
 
 
 class TestForbidInit:
+    @needs.cuda_python
     def test_it_names_the_line_and_then_lets_go(self, script, real_libcuda):
         message, *left = script("""
             from cuda.bindings import driver
@@ -298,6 +296,7 @@ class TestForbidInit:
         assert f"started at {script.at('start')}\n" in message
         assert left == ["", False]
 
+    @needs.cuda_python
     def test_an_earlier_start_is_no_fault(self, script, working_cuda):
         assert script("""
             lazyaccel.init("cuda")
@@ -344,7 +343,7 @@ class TestForbidInit:
 class TestTrace:
     LATE = """
         import multiprocessing
-        from cuda.bindings import driver
+        driver = ctypes.CDLL("libcuda.so.1")
         os.environ["CUDA_VISIBLE_DEVICES"] = "0"
         forked(int)
         driver.cuInit(0)  # start
@@ -454,5 +453,7 @@ SITE, STANDARD = "/env/site-packages", Path(os.__file__).parent
 )
 def test_blame_chooses_the_callers_line(frames, expected):
     rows = (frame.rsplit(" ", 1) for frame in frames)
-    stack = StackSummary.from_list([(path, n, name, "") for n, (path, name) in enumerate(rows, 1)])
-    assert stacks.blame(stack) == expected
+    stack = StackSummary.from_list(
+        [(os.path.normpath(path), n, name, "") for n, (path, name) in enumerate(rows, 1)]
+    )
+    assert stacks.blame(stack) == expected.replace("/", os.sep)

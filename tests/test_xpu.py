@@ -1,15 +1,13 @@
 import ctypes.util
 import os
 import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import lazyaccel
 from lazyaccel import _registry
+from support import native
 from support.running import shown
 from support.vendors import (
     A770,
@@ -71,7 +69,6 @@ def test_a_card_without_a_driver(machine):
     assert lazyaccel.probe("xpu").state == "no-driver"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 @pytest.mark.parametrize(("denied", "state", "count"), [(1, "available", 1), (2, "denied", 0)])
 def test_a_node_that_cannot_be_opened_is_skipped(machine, denied, state, count):
     intel(machine, A770, A770).deny(*(f"dev/dri/renderD{128 + n}" for n in range(denied)))
@@ -163,16 +160,11 @@ def real_loader():
 
 @pytest.fixture(scope="session")
 def stand_in_driver_folder(real_loader, tmp_path_factory):
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler")
-    source = Path(__file__).parent / "support/level_zero.c"
+    source = (Path(__file__).parent / "support/level_zero.c").read_text()
     wanted = set(re.findall(r"ze[st]?Get\w+ProcAddrTable", real_loader.read_text("latin-1")))
-    empty = [
-        f"-Wl,--defsym,{name}=empty_table" for name in wanted if name not in source.read_text()
-    ]
+    empty = [f"-Wl,--defsym,{name}=empty_table" for name in wanted if name not in source]
     driver = tmp_path_factory.mktemp("stand-in") / "libze_intel_gpu.so.1"
-    subprocess.run(["cc", "-shared", "-fPIC", *empty, source, "-o", driver], check=True)
-    return driver.parent
+    return native.library(driver, source, *empty).parent
 
 
 @pytest.fixture

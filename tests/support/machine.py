@@ -1,9 +1,11 @@
 """Lays out a machine's files under a folder, for LAZYACCEL_ROOT."""
 
+import json
 import os
 import uuid
 
-import pytest
+from lazyaccel._host import files
+from lazyaccel._simulate._format import blank
 
 H100 = "NVIDIA H100 80GB HBM3"
 
@@ -22,19 +24,15 @@ class Machine:
         root.mkdir(exist_ok=True)
 
     def write(self, path, text=""):
-        file = self._place(path)
+        file = self.root / path
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(text if isinstance(text, bytes) else text.encode())
         return file
 
-    def _place(self, path):
-        if os.name == "nt" and ":" in path:
-            pytest.skip("needs a file system that allows colons, as sysfs has them")
-        return self.root / path
+    def read(self, path):
+        return (self.root / path).read_text()
 
     def link(self, path, target):
-        if os.name == "nt":
-            pytest.skip("needs symbolic links")
         (self.root / path).parent.mkdir(parents=True, exist_ok=True)
         (self.root / path).symlink_to(target)
 
@@ -44,8 +42,6 @@ class Machine:
 
     def deny(self, *paths):
         """Root ignores this, so ask about such a machine through `support.running`."""
-        if os.name == "nt":
-            pytest.skip("needs POSIX permissions")
         for path in paths:
             (self.root / path).chmod(0)
 
@@ -85,6 +81,52 @@ class Machine:
         return self
 
     def edit_gpu(self, number, old, new):
-        file = self.root / f"proc/driver/nvidia/gpus/{gpu_address(number)}/information"
-        assert old in file.read_text()
-        file.write_text(file.read_text().replace(old, new))
+        path = f"proc/driver/nvidia/gpus/{gpu_address(number)}/information"
+        assert old in self.read(path)
+        self.write(path, self.read(path).replace(old, new))
+
+
+class _MachineOnWindows(Machine):
+    """Windows's files have no colons, links or modes. From the first, this becomes a recording.
+
+    Under a recording no probe child starts, and the files under `root` no longer count.
+    """
+
+    def __init__(self, root):
+        super().__init__(root)
+        self._snapshot, self._is_recording = blank(), False
+
+    def write(self, path, text=""):
+        content = text.decode(errors="replace") if isinstance(text, bytes) else text
+        self._snapshot["files"][path] = content
+        if self._is_recording or ":" in path:
+            self._record()
+        else:
+            super().write(path, text)
+
+    def read(self, path):
+        return self._snapshot["files"][path]
+
+    def link(self, path, target):
+        self._snapshot["links"][path] = target
+        self._record()
+
+    def remove(self, *paths):
+        for path in paths:
+            del self._snapshot["files"][path]
+        if self._is_recording:
+            self._record()
+        else:
+            super().remove(*paths)
+
+    def deny(self, *paths):
+        self._snapshot["denied"] += paths
+        self._record()
+
+    def _record(self):
+        self._is_recording = True
+        (self.root / files.RECORDING).write_text(json.dumps(self._snapshot))
+        files.machines.pop(str(self.root), None)
+
+
+new_machine = _MachineOnWindows if os.name == "nt" else Machine

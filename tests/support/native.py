@@ -1,12 +1,12 @@
-"""Compiles the small libraries and extension modules that the watching tests need."""
+"""Compiles small libraries and extension modules."""
 
-import shutil
 import subprocess
-import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
+
+from . import needs
 
 #: Calls cuInit on a thread of its own, and waits for it.
 ON_A_THREAD = """
@@ -25,12 +25,18 @@ void start_and_wait(void) {
 
 
 def library(path, source, *options):
-    if sys.platform != "linux" or not shutil.which("cc"):
-        pytest.skip("needs Linux and a C compiler")
+    needs.compiler()
     path.parent.mkdir(parents=True, exist_ok=True)
     command = ["cc", "-shared", "-fPIC", "-pthread", "-xc", "-", "-xnone", "-o", path]
     subprocess.run([*command, *options, "-ldl"], input=source, text=True, check=True)
     return path
+
+
+def stand_in(tmp_path_factory, source, soname):
+    """A folder that holds one of the C files beside this one, built as `soname`."""
+    text = f'#include "{Path(__file__).with_name(source)}"'
+    path = tmp_path_factory.mktemp("stand-in") / soname
+    return library(path, text, f"-Wl,-soname,{soname},-z,nodelete").parent
 
 
 def extension(folder, name, declarations, statements, *options):

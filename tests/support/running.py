@@ -42,11 +42,11 @@ def forked(function, seconds=5):
 """
 
 
-def run(*arguments, env=None, timeout=120, **options):
+def run(*arguments, python=sys.executable, env=None, timeout=120, **options):
     """Run `python ARGUMENTS` without root's powers. `env` adds to the test's own environment."""
     variables = {name: str(value) for name, value in {**os.environ, **(env or {})}.items()}
     return subprocess.run(
-        [*AS_USER, sys.executable, *map(str, arguments)],
+        [*AS_USER, python, *map(str, arguments)],
         env=variables,
         capture_output=True,
         text=True,

@@ -94,7 +94,7 @@ def gaudis(machine, modules=(5, 2, 0, 7)):
         machine.write(f"{card}/module_id", f"{module}\n")
         machine.write(f"{card}/device_type", "GAUDI2\n")
         machine.write(f"{card}/pci_addr", f"{address(number)}\n")
-        machine.link(f"sys/class/accel/accel{number}/device", machine.root / card)
+        machine.link(f"sys/class/accel/accel{number}/device", f"../../../../{card}")
         machine.write(f"dev/accel/accel{number}")
     return machine
 
