@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from . import sysctl
 from .files import number
 
 # For each kind of cgroup: the limits' files, the usage's file, and the prefix in memory.stat.
@@ -30,8 +31,8 @@ def free_memory() -> int | None:
         status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
         return int(status[2]) if ctypes.windll.kernel32.GlobalMemoryStatusEx(status) else None
     if sys.platform == "darwin":
-        total, percent_free = _sysctl(b"hw.memsize"), _sysctl(b"kern.memorystatus_level")
-        return total * percent_free // 100 or None
+        total, percent_free = map(sysctl.number, ("hw.memsize", "kern.memorystatus_level"))
+        return total * percent_free // 100 if total and percent_free else None
     return free_on_linux(Path("/proc"))
 
 
@@ -87,11 +88,3 @@ def _field(text: str, name: str) -> int | None:
 
 def _unescape(path: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), path)
-
-
-def _sysctl(name: bytes) -> int:
-    value, size = ctypes.c_uint64(), ctypes.c_size_t(8)
-    ctypes.CDLL(None).sysctlbyname(
-        name, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
-    )
-    return value.value
