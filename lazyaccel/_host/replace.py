@@ -21,7 +21,8 @@ def replace_with(command: Sequence[str]) -> NoReturn:
         # Its exec ends this process at once, and a launcher would take the job for finished.
         child = subprocess.Popen(command)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the command by itself.
-        sys.exit(child.wait())
+        code = child.wait()
+        sys.exit(code if code < 1 << 31 else code - (1 << 32))  # A crash's code overflows a C long.
     else:
         # Python ignores these as it starts, keeping no record, and exec would pass that on.
         ignored = {n: signal.signal(n, signal.SIG_DFL) for n in (signal.SIGPIPE, signal.SIGXFSZ)}
