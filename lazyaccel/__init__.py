@@ -1,11 +1,15 @@
 """Find the accelerator without starting its runtime, and know whether it is safe to fork."""
 
 import os
+import sys
 
-from ._host import no_fork
+from ._host import blind_forks, no_fork
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
     from ._backends import Backend
     from ._choice import current, is_built
     from ._detect import (
@@ -136,15 +140,62 @@ _MODULES = {
     "watch": "_watch",
 }
 
+
+def _load(name: str) -> "Any":
+    with no_fork:
+        module = __import__(_MODULES[name], globals(), fromlist=[name], level=1)
+    value = globals()[name] = getattr(module, name)
+    return value
+
+
+def _without_code(error: OSError) -> "dict[str, Callable[..., object]]":
+    """What the queries say while no descriptor is left to load them by. Nothing says "safe"."""
+    reason = f"lazyaccel could not load its own code: {error}"
+    record: Any = type(sys.implementation)  # SimpleNamespace: _records cannot be loaded either
+
+    def unless(has_no_answer: object, answer: object) -> object:
+        if has_no_answer:
+            raise error
+        return answer
+
+    return {
+        "current": lambda required=False, **_: unless(required, None),
+        "is_built": lambda *_, **__: False,
+        "is_available": lambda backend: False,
+        "probe": lambda backend: record(
+            backend=backend, state="unknown", reason=reason, driver_version=None
+        ),
+        "device_count": lambda backend=None: 0,
+        "devices": lambda *_, **__: (),
+        "device_type": lambda backend=None: unless(backend, "cpu"),
+        "dist_backend": lambda backend=None: unless(backend, "gloo"),
+        "fork_hazards": lambda: (record(backend="", evidence=reason, certain=False, origin=None),),
+        "is_fork_safe": lambda: False,
+        "safe_start_method": lambda preferred=None: "spawn",
+        "in_bad_fork": lambda backend=None: bool(blind_forks - {os.getpid()}),
+        "is_initialized": lambda backend=None: False,
+    }
+
+
 if not TYPE_CHECKING:  # Checkers would take any misspelt name for a lazy one.
 
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        with no_fork:
-            module = __import__(_MODULES[name], globals(), fromlist=[name], level=1)
-        value = globals()[name] = getattr(module, name)
-        return value
+        try:
+            return _load(name)
+        except OSError as error:
+            if name not in _without_code(error):
+                raise
+
+        def query(*arguments: object, **options: object) -> object:
+            try:  # The caller may keep this function for longer than the shortage lasts.
+                function = _load(name)
+            except OSError as error:
+                function = _without_code(error)[name]
+            return function(*arguments, **options)
+
+        return query
 
     def __dir__() -> list[str]:
         return list(__all__)
@@ -152,9 +203,16 @@ if not TYPE_CHECKING:  # Checkers would take any misspelt name for a lazy one.
 
 def _before_fork() -> None:
     # Threads vanish at a fork, and a poisoned child can look clean, so look while we still can.
-    with no_fork:
-        from . import _tracker
-    _tracker.look()
+    try:
+        no_fork.begin_fork()
+        with no_fork:
+            from . import _tracker
+        _tracker.look()
+        blind_forks.discard(os.getpid())
+    except BaseException as error:  # No descriptor, a stuck import or Ctrl-C. The fork goes on.
+        blind_forks.add(os.getpid())
+        if not isinstance(error, OSError):
+            raise
 
 
 # The one effect of importing lazyaccel. The tracker itself loads only at the first fork.

@@ -93,16 +93,16 @@ def _obstacle(
     name: str, package: str | None, among: tuple[str, ...] | None, watch: Watch, masked: bool
 ) -> str | None:
     """Why a built backend is not chosen, or None."""
-    backend = _registry.get(name)
-    if backend._last_resort and masked:
-        for other in among or _registry.backends():
-            if other != name and _is_candidate(other, package, among):
-                watch.add(_registry.get(other).masks)
-                if _registry.inventory(other).state == "masked":
-                    return f"not used while {other} is masked"
-    watch.add((*backend.masks, *backend.settings))
-    asked = () if among is not None and package is None else _packages(package)
     try:
+        backend = _registry.get(name)
+        if backend._last_resort and masked:
+            for other in among or _registry.backends():
+                if other != name and _is_candidate(other, package, among):
+                    watch.add(_registry.get(other).masks)
+                    if _registry.inventory(other).state == "masked":
+                        return f"not used while {other} is masked"
+        watch.add((*backend.masks, *backend.settings))
+        asked = () if among is not None and package is None else _packages(package)
         first = next((each for each in asked if _registry.is_built(name, each)), None)
         if backend._is_plainly_usable(first and _builds.toolkit(name, first)):
             return None
@@ -136,7 +136,7 @@ def _explain_no_choice(package: str | None, among: tuple[str, ...] | None) -> st
         else:
             reason = f"{package} was not" if package else "no installed package was"
             reason += " built for it"
-            if not _registry.get(name)._last_resort and _registry.inventory(name).devices:
+            if not _registry.is_last_resort(name) and _registry.inventory(name).devices:
                 reason = f"a device is present, but {reason}"
         lines.append(f"  {name}: {reason}")
     return "\n".join([*lines, "Run `lazyaccel doctor` to see what to do."])

@@ -65,7 +65,7 @@ def default_backend(*, masked: bool = True) -> str | None:
     if choice is not None or os.environ.get(OVERRIDE_VARIABLE):
         return choice
     for name in _registry.backends():
-        if _registry.get(name)._last_resort:
+        if _registry.is_last_resort(name):
             continue
         if _registry.inventory(name, masked=masked).state == "available":
             return name

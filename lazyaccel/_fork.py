@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 
 from . import _tracker
 from ._errors import UnsafeForkError, UnsafeForkWarning
@@ -39,8 +40,11 @@ def require_fork_safe() -> None:
 
 def safe_start_method(preferred: str | None = None) -> str:
     """`preferred`, or else multiprocessing's start method; but "spawn" if there is a hazard."""
-    with no_fork:
-        import multiprocessing
+    try:
+        with no_fork:
+            import multiprocessing
+    except OSError:  # With no descriptor to import it by, the process cannot be read either.
+        return "spawn"
     methods = multiprocessing.get_all_start_methods()  # The first is the default.
     if preferred is not None and preferred not in methods:
         raise ValueError(f"unknown start method {preferred!r}: choose from {', '.join(methods)}")
@@ -82,14 +86,14 @@ def adopt_policy(variable: str) -> None:
 
 def describe(hazards: Iterable[Hazard]) -> str:
     """The evidence and the culprit of each hazard, for an error message."""
-    with no_fork:
-        from ._host.stacks import blame
     lines, unwatched = [], False
     for hazard in hazards:
         lines.append(f"  {hazard.backend}: {hazard.evidence}")
         if hazard.origin is None:
             unwatched = True
         else:
+            with no_fork:  # Only here is it sure to be loaded, and so to need no descriptor.
+                from ._host.stacks import blame
             lines.append(f"    started at {blame(hazard.origin)}")
     if unwatched:
         lines.append(
@@ -117,6 +121,4 @@ def _audit(event: str, arguments: tuple[object, ...]) -> None:
 
 
 def _warn(warning: Warning) -> None:
-    with no_fork:
-        import warnings
     warnings.warn(warning, stacklevel=3)

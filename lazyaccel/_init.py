@@ -58,8 +58,8 @@ def on_init(backend: str, callback: Callable[[], object]) -> None:
     caller = sys._getframe(1)
     place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
     _queues.setdefault(backend, []).append((callback, place))
-    if is_initialized(backend):
-        init(backend)
+    if backend in _forced or is_initialized(backend):
+        init(backend, force=backend in _forced)
 
 
 def _start(name: str) -> None:
@@ -73,6 +73,9 @@ def _start(name: str) -> None:
         _tracker.record(name, Sign("started", "lazyaccel.init() started it."))
     except InitError:
         _tracker.record(name, Sign("failed", "lazyaccel.init() tried to start it, and failed."))
+        raise
+    except KeyboardInterrupt:
+        _tracker.record(name, Sign("uncertain", "lazyaccel.init() was interrupted starting it."))
         raise
     finally:
         _tracker.starting.discard(name)

@@ -5,11 +5,12 @@ It is imported only when there is one.
 
 from __future__ import annotations
 
-import errno
+import os
 import sys
+import time
 
 from ._backends import Backend
-from ._host import cached, conclusions, no_fork, packages
+from ._host import cached, conclusions, files, no_fork, packages
 from ._records import Device, Inventory, Sign
 
 TYPE_CHECKING = False
@@ -26,6 +27,8 @@ _FIELD_TYPES = {
     **dict.fromkeys(("index", "memory", "numa_node"), int),
     "capability": tuple,
 }
+
+_left_half_imported: dict[str, int] = {}  # each module, with the process that forked meanwhile
 
 
 class PluginError(Exception):
@@ -53,11 +56,14 @@ def load(namespace: str, name: str) -> Backend:
     outcomes, module = _outcomes(), f"{namespace}.{name}"
     if name in outcomes:
         return outcomes[name]
+    if _is_stuck(module):
+        conclusions.clear()
+        return NotYetLoaded(name, f"another thread was importing {module} at a fork")
     try:
         # No lock is held, for the plugin may ask lazyaccel things or wait for a thread that does.
         __import__(module)
         found = vars(sys.modules[module])
-        if "BACKEND" not in found and getattr(found.get("__spec__"), "_initializing", False):
+        if "BACKEND" not in found and _is_being_imported(module):
             conclusions.clear()  # They would go on leaving it out.
             return Broken(name, f"{module} is still being imported")
         if "BACKEND" not in found:
@@ -66,11 +72,28 @@ def load(namespace: str, name: str) -> Backend:
         if backend.name != name:
             raise ValueError(f"its backend is named {backend.name!r}, and not after the module")
     except (Exception, SystemExit) as error:
-        backend = Broken(name, f"{module} cannot be loaded: {_describe(error)}")
-        if _may_pass(error):
+        reason = f"{module} cannot be loaded: {_describe(error)}"
+        if files.may_pass(error):
             conclusions.clear()
-            return backend
+            return NotYetLoaded(name, reason)
+        backend = Broken(name, reason)
     return outcomes.setdefault(name, backend)
+
+
+def _is_being_imported(module: str) -> bool:
+    return getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False)
+
+
+def _is_stuck(module: str) -> bool:
+    """Whether to import it could be to wait for ever: in a fork hook, or after that fork."""
+    if no_fork.is_forking():
+        deadline = time.monotonic() + no_fork.PATIENCE
+        while _is_being_imported(module):
+            if time.monotonic() > deadline:
+                _left_half_imported.setdefault(module, os.getpid())
+                return True
+            time.sleep(0.01)
+    return _left_half_imported.get(module) not in (None, os.getpid()) and _is_being_imported(module)
 
 
 @cached
@@ -92,6 +115,13 @@ class Broken(Backend):
         with no_fork:
             from ._errors import LazyAccelError
         raise LazyAccelError(f"cannot start {self.name}: {self._reason}")
+
+
+class NotYetLoaded(Broken):
+    """A plugin that cannot be loaded just now, through no fault of its own. It may have started."""
+
+    def signs(self, process: Process) -> Sign | None:
+        raise OSError(self._reason)
 
 
 class Guarded(Backend):
@@ -153,7 +183,7 @@ class Guarded(Backend):
             result = getattr(self.backend, method)(argument)
             fault = find_fault(result)
         except (Exception, SystemExit) as error:
-            if _may_pass(error):
+            if files.may_pass(error):
                 raise
             raise PluginError(f"{self.name}'s {method}() raised {_describe(error)}") from error
         if fault:
@@ -231,11 +261,6 @@ def _variables_fault(variables: object) -> str | None:
     ):
         return None
     return f"{variables!r}, not a dict of variables and their text"
-
-
-def _may_pass(error: BaseException) -> bool:
-    """Whether the process ran out of something, which is no fault to hold against a plugin."""
-    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def _describe(error: BaseException) -> str:

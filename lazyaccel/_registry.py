@@ -4,7 +4,7 @@ import os
 import sys
 
 from . import _builds
-from ._host import cached, conclusions, no_fork, packages
+from ._host import VariableError, cached, conclusions, no_fork, packages
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,6 +55,13 @@ def get(name: str) -> "Backend":
             __import__(module)
         _imported[name] = sys.modules[module].BACKEND
     return _imported[name]
+
+
+def is_last_resort(name: str) -> bool:
+    try:
+        return get(name)._last_resort
+    except OSError:  # Its module cannot be loaded, which inventory() will say.
+        return False
 
 
 def _third_parties() -> tuple[str, ...]:
@@ -109,6 +116,8 @@ def inventory(name: str, *, details: bool = False, masked: bool = True) -> "Inve
         else:
             found = _scan(backend, details, tuple(map(os.environ.get, backend.settings)))
         return backend.select(found) if masked and found.state == "available" else found
+    except VariableError:
+        raise
     except Exception as error:
         conclusions.clear()  # It may pass, so nothing may be remembered on its account.
         if isinstance(error, OSError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from . import _registry
+from ._host import blind_forks
 from ._host.process import Process
 from ._records import Hazard, Sign
 
@@ -18,11 +19,22 @@ origins: dict[str, StackSummary] = {}
 starting: set[str] = set()
 
 # Signs can fade, as a thread does while it is busy, but a runtime never becomes unstarted.
-_certain: dict[str, Sign] = {}
+_recorded: dict[str, Sign] = {}
 _uncertain: dict[str, Sign] = {}  # as of the last look
 _inherited: dict[str, Hazard] = {}
-_pid = os.getpid()
+_provisional: set[str] = set()  # inherited only because the parent could not be read
+# Whose state this is: an ancestor's, if this module could not be loaded before that one forked.
+_pid = min(blind_forks - {os.getpid()}, default=os.getpid())
 _fork_was_seen = False  # whether the parent was looked at just before it made this process
+
+
+class _Unread(Sign):
+    """It stands in for signs that could not be read: a false "safe" is the worst answer."""
+
+
+_STARTING = Sign("uncertain", "lazyaccel.init() is starting it.")
+_NOT_LOOKED_AT = _Unread("uncertain", "Its signs could not be read before the fork.")
+_STRENGTH = ("uncertain", "failed", "started")
 
 
 def look(backend: str | None = None) -> dict[str, Sign]:
@@ -40,20 +52,19 @@ def hazards(backend: str | None = None) -> tuple[Hazard, ...]:
 
 
 def record(name: str, sign: Sign) -> None:
-    """Remember a certain sign. Nothing replaces "started"."""
-    if name not in _certain or _certain[name].stage != "started":
-        _certain[name] = sign
+    """Remember a sign for good. Only a stronger one replaces it."""
+    if _STRENGTH.index(sign.stage) > _STRENGTH.index(_recorded.setdefault(name, sign).stage):
+        _recorded[name] = sign
 
 
 def _update(name: str, process: Process) -> Sign | None:
-    if name in _inherited:
-        return Sign("inherited", _inherited[name].evidence)
-    if name in _certain and _certain[name].stage == "started":
-        return _certain[name]
-    try:
-        sign = _registry.get(name).signs(process)
-    except Exception as error:  # A false "safe" is the worst answer.
-        sign = Sign("uncertain", f"Its signs could not be read ({type(error).__name__}: {error}).")
+    if name in _provisional:
+        _reconsider(name, process)
+    if hazard := _inherited.get(name):
+        return Sign("inherited", hazard.evidence)
+    if name in _recorded and _recorded[name].stage == "started":
+        return _recorded[name]
+    sign = _read(name, process)
     if sign is None and name in starting:
         sign = _STARTING
     if sign is None:
@@ -65,24 +76,43 @@ def _update(name: str, process: Process) -> Sign | None:
         _uncertain[name] = sign
     else:
         record(name, sign)
-    return _certain.get(name, sign)
+    return _recorded.get(name, sign)
 
 
-_STARTING = Sign("uncertain", "lazyaccel.init() is starting it.")
+def _read(name: str, process: Process) -> Sign | None:
+    try:
+        return _registry.get(name).signs(process)
+    except Exception as error:
+        evidence = f"Its signs could not be read ({type(error).__name__}: {error})."
+        return _Unread("uncertain", evidence)
+
+
+def _reconsider(name: str, process: Process) -> None:
+    """A poisoned child can look clean, but not so clean that the runtime is not even loaded."""
+    found_before = process._libraries_found
+    sign = _read(name, process)
+    is_loaded = process._libraries_found > found_before
+    if sign is None and not is_loaded:
+        _inherited.pop(name, None)
+    if is_loaded or not isinstance(sign, _Unread):
+        _provisional.discard(name)
 
 
 def _as_hazard(name: str, sign: Sign) -> Hazard:
-    if name in _inherited:
-        return _inherited[name]
-    return Hazard(name, sign.evidence, sign.stage != "uncertain", origins.get(name))
+    is_certain = sign.stage != "uncertain"
+    return _inherited.get(name) or Hazard(name, sign.evidence, is_certain, origins.get(name))
 
 
 def _inherit(seen: bool = True) -> None:
     global _pid, _fork_was_seen
-    for name, sign in {**dict.fromkeys(starting, _STARTING), **_uncertain, **_certain}.items():
+    unread = dict.fromkeys(_registry.backends() if _pid in blind_forks else (), _NOT_LOOKED_AT)
+    signs = {**unread, **_uncertain, **dict.fromkeys(starting, _STARTING), **_recorded}
+    for name, sign in signs.items():
+        if isinstance(sign, _Unread) and name not in _inherited:
+            _provisional.add(name)
         evidence = f"Inherited from process {_pid}: {sign.evidence}"
         _inherited.setdefault(name, _as_hazard(name, sign.replace(evidence=evidence)))
-    for state in (starting, _uncertain, _certain):
+    for state in (starting, _uncertain, _recorded):
         state.clear()
     _pid, _fork_was_seen = os.getpid(), seen
 

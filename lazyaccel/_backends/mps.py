@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from .._host import files, no_fork
 from .._records import Device, Inventory, Sign
@@ -29,7 +30,7 @@ class Mps(Backend):
             return Inventory("absent", "this machine is not a Mac")
         # Darwin Kernel Version 23.4.0: Fri Mar 15 ...; root:xnu-.../RELEASE_ARM64_T6000
         # Unlike the machine's name, it tells the truth under Rosetta.
-        kernel = files.machine().recall("facts", "mps.kernel", lambda: os.uname().version)
+        kernel = files.machine().recall("facts", "mps.kernel", _kernel)
         if "ARM64" not in kernel:
             return Inventory("unknown", "only Metal itself can tell whether an Intel Mac has a GPU")
         if "VMAPPLE" in kernel:
@@ -51,6 +52,12 @@ class Mps(Backend):
         if any(process.flag(framework) for framework in _FRAMEWORKS):
             return Sign("started", "Metal has loaded the GPU's driver.")
         return Sign("uncertain", "Metal has loaded the GPU's driver, perhaps only to draw.")
+
+
+def _kernel() -> str:
+    if sys.platform == "win32":
+        return ""
+    return os.uname().version
 
 
 def _chip() -> list[Any]:

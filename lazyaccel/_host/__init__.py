@@ -6,7 +6,7 @@ import path costs about 0.2 ms.
 """
 
 import os
-from _thread import RLock
+from _thread import RLock, get_ident
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,6 +22,12 @@ _locks: "dict[Hashable, RLock]" = {}
 
 # Conclusions drawn from the cached values and from variables; see Watch.
 conclusions: "dict[Hashable, Watch]" = {}
+# The processes, of this one and its ancestors, that could not be looked at before their last fork.
+blind_forks: set[int] = set()
+
+
+class VariableError(ValueError):
+    """One of lazyaccel's own variables makes no sense. No backend is to blame for that."""
 
 
 def cached(function: "Function") -> "Function":
@@ -29,7 +35,7 @@ def cached(function: "Function") -> "Function":
 
     def lookup(*arguments: "Hashable") -> "Any":
         key = (function, os.environ.get(ROOT_VARIABLE), arguments)
-        with _locks.setdefault(key, RLock()):
+        with RLock() if no_fork.is_forking() else _locks.setdefault(key, RLock()):
             values = _values  # A clear_cache() meanwhile must not keep what was read before it.
             if key not in values:
                 values[key] = function(*arguments)
@@ -89,33 +95,55 @@ class _ForkLock:
 
     That is above all a late import: a child that inherits a module's import lock from another
     thread waits for it for ever. Never hold it around a user's code, or while waiting.
+
+    A thread that is about to fork waits for nothing without bound. Other libraries' fork hooks
+    have by then taken their locks, such as logging's, and the holder of this one may need those.
     """
+
+    PATIENCE = 5.0  # seconds
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self._lock = RLock()
+        self._patience: dict[int, float] = {}  # of each thread that is about to fork
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
+    # `with` gets the lock's own methods: Ctrl-C could strike in ours, and leave it held for ever.
+    @property
+    def __enter__(self) -> "Callable[[], object]":
+        return self._acquire_in_time if self.is_forking() else self._lock.__enter__
 
-    def __exit__(self, *exception: object) -> None:
-        try:
-            self._lock.release()
-        except RuntimeError:  # hold() gave up, or a fork has reset the lock since
-            pass
+    @property
+    def __exit__(self) -> "Callable[..., None]":
+        return self._lock.__exit__
+
+    def is_forking(self) -> bool:
+        return get_ident() in self._patience
+
+    def begin_fork(self) -> None:
+        self._patience[get_ident()] = self.PATIENCE
 
     def hold(self) -> None:
-        # Bounded, because an import that is stuck must not stop every fork as well.
-        self._lock.acquire(timeout=5)
+        self._lock.acquire(timeout=self._patience.pop(get_ident(), self.PATIENCE))
+
+    def _acquire_in_time(self) -> None:
+        if not self._lock.acquire(timeout=self._patience[get_ident()]):
+            self._patience[get_ident()] = 0
+            raise TimeoutError("another thread is stuck in an import")
+
+    def let_go(self) -> None:
+        try:
+            self._lock.release()
+        except RuntimeError:  # hold() gave up
+            pass
 
 
 no_fork = _ForkLock()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=no_fork.hold, after_in_parent=no_fork.__exit__, after_in_child=no_fork.reset
+        before=no_fork.hold, after_in_parent=no_fork.let_go, after_in_child=no_fork.reset
     )
     # The threads that held these locks do not exist in the child.
     os.register_at_fork(after_in_child=_locks.clear)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._records import Record
-from . import files
+from . import VariableError, clear_cache, files
 from .channel import Channel
 from .child import Child, ChildError
 from .child_main import resolve
@@ -41,6 +41,8 @@ def _ask(target: str, env: Mapping[str, str | None] | None) -> dict[str, Any]:
         with Child(f"{__name__}:_serve", target, env=env) as child:
             return dict(json.loads(child.receive(_ANSWER_LIMIT, seconds)))
     except ChildError as error:
+        if files.may_pass(error.__cause__) or isinstance(error.__cause__, BlockingIOError):
+            clear_cache()  # Descriptors or processes ran out. No caller may keep this answer.
         return {"failure": str(error)}
 
 
@@ -52,7 +54,9 @@ def timeout() -> float:
     except ValueError:
         seconds = 0
     if not 0 < seconds < float("inf"):
-        raise ValueError(f"{TIMEOUT_VARIABLE} must be a positive number of seconds, not {text!r}")
+        raise VariableError(
+            f"{TIMEOUT_VARIABLE} must be a positive number of seconds, not {text!r}"
+        )
     return seconds
 
 

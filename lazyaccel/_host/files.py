@@ -101,7 +101,8 @@ def read_real(path: str) -> str | None:
         finally:
             os.close(descriptor)
     except (OSError, ValueError) as error:
-        _raise_if_out_of_resources(error)
+        if may_pass(error):
+            raise
         return None
 
 
@@ -123,7 +124,8 @@ def names_real(path: str) -> list[str]:
     try:
         return sorted(os.listdir(path))
     except (OSError, ValueError) as error:
-        _raise_if_out_of_resources(error)
+        if may_pass(error):
+            raise
         return []
 
 
@@ -158,6 +160,6 @@ def in_container() -> bool:
     return any(map(exists, _CONTAINER_MARKS))
 
 
-def _raise_if_out_of_resources(error: Exception) -> None:
-    if isinstance(error, OSError) and error.errno in _OUT_OF_RESOURCES:
-        raise error
+def may_pass(error: BaseException | None) -> bool:
+    """Whether this process ran out of something, which says nothing about the machine."""
+    return isinstance(error, OSError) and error.errno in _OUT_OF_RESOURCES

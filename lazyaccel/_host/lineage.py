@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 
 from .._records import Record
+from .process import parse_stat
 
 _MOST_GENERATIONS = 64  # Process ids are reused, so a walk over living processes could loop.
 
@@ -21,13 +22,12 @@ def starts() -> Iterator[Start]:
     """This process's start, then its parent's, and so on for as far as they can be read."""
     process = "self"
     for _ in range(_MOST_GENERATIONS):
-        # "4047 (python) R 3921 ...": the name can hold anything.
-        head, _, tail = (_read(process, "stat") or "").rpartition(")")
-        fields = tail.split()
-        if not head or len(fields) < 2:
+        try:
+            program, parent, _ = parse_stat(_read(process, "stat") or "")
+        except OSError:
             return
-        yield Start(head.partition("(")[2], _variables(process))
-        process = fields[1]
+        yield Start(program, _variables(process))
+        process = str(parent)
 
 
 def own_variables() -> dict[str, str] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import no_fork
+from . import files, no_fork
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,12 +21,13 @@ class _Libraries:
 
     def __init__(self, paths: Iterable[str], code_size: int | None) -> None:
         self.code_size = code_size
-        self._names = {path: os.path.basename(path) for path in sorted(paths)}
+        self._names = {path: os.path.normcase(os.path.basename(path)) for path in sorted(paths)}
         self._found: dict[tuple[str, ...], list[str]] = {}
 
     def named(self, prefixes: tuple[str, ...]) -> list[str]:
         if prefixes not in self._found:
-            found = [path for path, name in self._names.items() if name.startswith(prefixes)]
+            starts = tuple(map(os.path.normcase, prefixes))  # Windows's names have no case.
+            found = [path for path, name in self._names.items() if name.startswith(starts)]
             self._found[prefixes] = found
         return self._found[prefixes].copy()
 
@@ -47,12 +48,15 @@ class Process:
         self._maps: str | None = None
         self._libraries: _Libraries | None = None
         self._open_files: set[str] | None = None
+        self._libraries_found = 0  # by all calls so far
 
     def libraries(self, *prefixes: str) -> list[str]:
         """The paths of the loaded libraries whose file names start with one of `prefixes`."""
         if self._libraries is None:
             self._libraries = self._current_libraries()
-        return self._libraries.named(prefixes)
+        found = self._libraries.named(prefixes)
+        self._libraries_found += len(found)
+        return found
 
     def handle(self, path: str) -> CDLL | None:
         """A handle on a library that is already loaded here. It never loads one."""
@@ -74,11 +78,21 @@ class Process:
 
     def thread_names(self) -> Iterator[str]:
         """The kernel's name for each thread. Empty except on Linux."""
-        return (text for _, text in self._thread_files("comm"))
+        names = [text for _, text in self._thread_files("comm")]
+        if not names and sys.platform == "linux":
+            raise OSError(f"{self._folder}/task names no thread")
+        return iter(names)
 
     def waits_inside(self, path: str) -> bool:
         """Whether a thread sleeps on a lock in a library's own data, as an idle worker does."""
-        spans = self._spans(path)
+        try:
+            return self._has_thread_waiting_in(self._spans(path))
+        except PermissionError:  # It takes a debugger's rights, which Yama denies over a parent.
+            return False
+        except ValueError as error:
+            raise OSError(f"{self._folder} makes no sense: {error}") from error
+
+    def _has_thread_waiting_in(self, spans: list[range]) -> bool:
         # A worker that has only just been created is still on its way to that lock.
         for _ in range(20):
             busy = False
@@ -109,9 +123,8 @@ class Process:
         """The parent, if it forked this process unseen by lazyaccel, with no exec since."""
         if self._fork_was_seen or sys.platform != "linux":
             return None
-        # "4047 (python) R 3921 3921 1477 0 -1 4194368 ...": the name can hold anything.
-        fields = _read(f"{self._folder}/stat").rpartition(")")[2].split()
-        return Process(int(fields[1]) or 1) if int(fields[6]) & _FORKED_WITHOUT_EXEC else None
+        _, parent, flags = parse_stat(_read(f"{self._folder}/stat"))
+        return Process(parent or 1) if flags & _FORKED_WITHOUT_EXEC else None
 
     def _current_libraries(self) -> _Libraries:
         # Listing them takes a millisecond beside torch, so first ask if any code came or went.
@@ -127,15 +140,20 @@ class Process:
     def _library_paths(self) -> set[str]:
         try:
             lines = self._read_maps().split("\n")
-        except OSError:
-            if not self._own:
+        except OSError as error:
+            if not self._own or files.may_pass(error):
                 raise
-            with no_fork:
-                from . import loader
-            return set(loader.loaded_paths())
+            lines = []
         # "7f0a...-7f0b... r-xp 00026000 fe:00 1234    /usr/lib/libc.so.6"
         code = (line for line in lines if "xp " in line and "/" in line)
-        return {line[line.index("/") :].removesuffix(" (deleted)") for line in code}
+        paths = {line[line.index("/") :].removesuffix(" (deleted)") for line in code}
+        if paths or not self._own:
+            return paths
+        # No /proc, or a sandbox's blank one. A child must not inherit the loader's lock held.
+        with no_fork:
+            from . import loader
+
+            return set(loader.loaded_paths())
 
     def _read_maps(self) -> str:
         if self._maps is None:
@@ -163,6 +181,17 @@ class Process:
                 continue
 
 
+def parse_stat(text: str) -> tuple[str, int, int]:
+    """A process's name, its parent's id and its flags. OSError if they are not there."""
+    # "4047 (python) R 3921 3921 1477 0 -1 4194368 ...": the name can hold anything.
+    head, _, tail = text.rpartition(")")
+    fields = tail.split()
+    try:
+        return head.partition("(")[2], int(fields[1]), int(fields[6])
+    except (IndexError, ValueError) as error:
+        raise OSError("a process's stat file makes no sense") from error
+
+
 def _code_size() -> int | None:
     """The kernel's count of this process's library code, in KiB. gVisor and WSL1 keep none."""
     try:
@@ -178,5 +207,10 @@ def _python_threads() -> set[int | None]:
 
 
 def _read(path: str) -> str:
+    if sys.platform != "linux":  # On Windows, any user could have made a folder of that name.
+        raise FileNotFoundError(f"only Linux has {path}")
     with open(path, "rb", buffering=0) as file:
-        return os.fsdecode(file.read())
+        content = file.read()
+    if not content.endswith(b"\n"):  # What is not there would pass for a runtime not started.
+        raise OSError(f"{path} is blank or cut short")
+    return os.fsdecode(content)

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any, TypeVar, cast
 
+from .._errors import LazyAccelError
 from . import clear_cache, files
 
 Value = TypeVar("Value")
@@ -39,6 +40,10 @@ def replayable(name: str) -> Callable[[Callable[[], Value]], Callable[[], Value]
         return lookup
 
     return decorate
+
+
+class NoFolderError(LazyAccelError, OSError):
+    """There is nowhere to write a recording."""
 
 
 class LinkError(ValueError):
@@ -202,7 +207,12 @@ def recording() -> Iterator[Recorder]:
 @contextmanager
 def root_holding(snapshot: Mapping[str, Any]) -> Iterator[str]:
     """A temporary folder that, as LAZYACCEL_ROOT, stands for a snapshot that has been checked."""
-    owner, top = os.getpid(), os.path.abspath(tempfile.mkdtemp(prefix="lazyaccel-"))
+    try:
+        owner, top = os.getpid(), os.path.abspath(tempfile.mkdtemp(prefix="lazyaccel-"))
+    except OSError as error:
+        raise NoFolderError(
+            f"a simulated machine needs a temporary folder ({error}). Name one in TMPDIR."
+        ) from error
     try:
         with open(f"{top}/{files.RECORDING}", "w", encoding="ascii") as file:
             json.dump(snapshot, file)
