@@ -12,6 +12,7 @@ from typing import Any
 from .._errors import LazyAccelError
 from .._host.replay import LinkError, Replay
 from .._host.user import read_at_most
+from . import _shapes
 
 FORMAT = "lazyaccel-snapshot"
 VERSION = 1
@@ -95,6 +96,7 @@ def check(document: object) -> dict[str, Any]:
         snapshot[name] = _paths(document, name)
     for name, (is_valid, expected) in _TABLES.items():
         snapshot[name] = {**_UNASKED.get(name, {}), **_table(document, name, is_valid, expected)}
+    _check_shapes(snapshot)
     _check_tree(snapshot)
     return snapshot
 
@@ -180,6 +182,15 @@ def _paths(document: Mapping[str, Any], name: str) -> list[str]:
     if not isinstance(paths, list) or not all(map(_is_text, paths)):
         raise SnapshotError(f'"{name}" must be a list of paths')
     return list(paths)
+
+
+def _check_shapes(snapshot: dict[str, Any]) -> None:
+    answers = {name: each["value"] for name, each in snapshot["answers"].items() if "value" in each}
+    for name, value in (*answers.items(), *snapshot["facts"].items()):
+        if not _shapes.is_usable(name, value):
+            raise SnapshotError(
+                f"it holds an answer or a fact that this lazyaccel cannot use: {_quote(name)}"
+            )
 
 
 def _check_tree(snapshot: dict[str, Any]) -> None:

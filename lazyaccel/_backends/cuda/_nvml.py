@@ -22,7 +22,7 @@ def scan(version: str | None, why: str) -> Inventory:
     answer = _answer()
     if answer.failure:
         return Inventory("broken", f"{why}, and the NVML child {answer.failure}", (), version)
-    if error := answer.value.get("error"):
+    if (error := answer.value.get("error")) is not None:
         state = answer.value.get("state", "unknown")
         return Inventory(state, f"{why}, and {error}", (), version)
     version = version or answer.value["driver_version"]
