@@ -117,7 +117,7 @@ def _unified_memory() -> Iterator[Finding]:
         return
     advice = "Run `sudo nvidia-modprobe -u -c 0`"
     advice += " on the host, then restart the container." if files.in_container() else "."
-    may_appear = _scan._nodes_are_made_on_demand() and files.exists("/usr/bin/nvidia-modprobe")
+    may_appear = _scan.nodes_are_made_on_demand() and files.exists("/usr/bin/nvidia-modprobe")
     if may_appear:
         effect = "The first use of CUDA should create it."
     yield Finding("cuda", "no-uvm", f"There is no {_UVM}. {effect}", advice, not may_appear)

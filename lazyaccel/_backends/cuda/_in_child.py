@@ -30,7 +30,7 @@ def ask_nvml() -> dict[str, Any]:
             "state": _STATE_OF_ERROR.get(error.value, "broken"),
             "library_missing": error.value == _LIBRARY_NOT_FOUND,
         }
-    if _reached_past_the_root():
+    if reached_past_the_root():
         return {"error": _NOT_THIS_MACHINE}
     gpus, unreachable = [], []
     for index in range(count):
@@ -48,7 +48,7 @@ def ask_driver() -> list[dict[str, Any]]:
     count, device = ctypes.c_int(), ctypes.c_int()
     if code := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         raise RuntimeError(f"cuInit failed with error {code}")
-    if _reached_past_the_root():
+    if reached_past_the_root():
         raise RuntimeError(_NOT_THIS_MACHINE)
 
     def read(function: str) -> bytes | None:
@@ -124,7 +124,7 @@ def _kernel_spelling(bus_id: str | None) -> str | None:
     return f"{domain.lstrip('0'):0>4}:{rest}" if rest else None
 
 
-def _reached_past_the_root() -> bool:
+def reached_past_the_root() -> bool:
     """Whether a simulated machine's question was answered by real hardware."""
     if not files.root():
         return False

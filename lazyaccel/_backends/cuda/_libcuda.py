@@ -86,7 +86,7 @@ def mismatch(library: Libcuda, inventory: Inventory) -> str | None:
 
 
 def is_jetson() -> bool:
-    return any(map(files.exists, ("/etc/nv_tegra_release", *_scan._JETSON_NODES)))
+    return any(map(files.exists, ("/etc/nv_tegra_release", *_scan.JETSON_NODES)))
 
 
 def is_wsl() -> bool:
@@ -121,8 +121,8 @@ def examine() -> dict[str, Any]:
         return {"state": "unknown", "detail": f"cuDriverGetVersion failed with error {code}"}
     note = embedded.text_from(path, _COMPATIBILITY_NOTE) or ""
     try:
-        branches = json.JSONDecoder().raw_decode(note)[0]["driver"]
-    except (ValueError, KeyError):
+        branches = [int(each) for each in json.JSONDecoder().raw_decode(note)[0]["driver"]]
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         branches = []
     cuda_version = f"{version.value // 1000}.{version.value % 1000 // 10}"
     return {"state": "found", "path": path, "cuda_version": cuda_version, "branches": branches}
@@ -138,6 +138,6 @@ def start_and_list() -> list[dict[str, str | None]]:
     try:
         return _in_child.ask_driver()
     except RuntimeError as error:
-        if _in_child._reached_past_the_root():
+        if _in_child.reached_past_the_root():
             raise
         raise InitError(str(error)) from error

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..._host import files
 from ..._records import Record
+from .. import _masks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def parse(mask: str, count: int, uuids: Mapping[str, Choice]) -> Parsed:
     by_uuid = uses_uuids(mask)
     choices: dict[Choice, None] = {}
     for entry in mask.removesuffix(",").split(",") if mask else ():
-        entry = entry.strip(" \t\n\r\f\v")
+        entry = entry.strip(_masks.SPACE)
         if by_uuid:
             is_uuid = uses_uuids(entry)
             matches = {
@@ -46,7 +47,7 @@ def parse(mask: str, count: int, uuids: Mapping[str, Choice]) -> Parsed:
         else:
             index = _leading_integer(entry)
             if index is None or not 0 <= index < count:
-                return Parsed(tuple(choices), f"{entry!r} is not an index from 0 to {count - 1}")
+                return Parsed(tuple(choices), _masks.not_an_index(entry, count))
             choice = (index, None)
         if choice in choices:
             return Parsed((), f"{entry!r} is repeated")

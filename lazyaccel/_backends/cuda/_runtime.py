@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..._errors import InitError, LazyAccelError
 from ..._host import files, no_fork
 from ..._records import Sign
+from .. import _signs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -91,8 +92,8 @@ def _was_inherited(process: Process) -> bool:
         return False
     if "/dev/nvidia-uvm" in process.open_files():
         return True
-    torch_knows = process.flag("torch._C", "_cuda_isInBadFork")
-    if torch_knows and not process.flag("torch.version", "hip") and torch_knows():
+    is_rocm = process.flag("torch.version", "hip")  # whose torch keeps the same flag
+    if not is_rocm and _signs.bad_fork(process, "torch._C", "_cuda_isInBadFork"):
         return True
     # A failed cuInit leaves only an eventfd and pipes here, and its thread in the parent.
     return "anon_inode:[eventfd]" in process.open_files() and _has_driver_thread(parent)

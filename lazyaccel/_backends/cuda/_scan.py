@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from ..._host import cached, files, no_fork, pci
 from ..._records import Device, Inventory, Record
+from .. import _missing
 from . import PROC, module_version, shows_mig
 
 TYPE_CHECKING = False
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
 _VENDOR = 0x10DE
-_JETSON_NODES = ("/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvhost-gpu")
+JETSON_NODES = ("/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvhost-gpu")
 
 
 class Instance(Record):
@@ -83,7 +84,7 @@ def quick() -> Inventory:
         with no_fork:
             from . import _nvml
         return _nvml.scan_without_files()
-    if jetson_node := next(filter(files.exists, _JETSON_NODES), None):
+    if jetson_node := next(filter(files.exists, JETSON_NODES), None):
         if not files.can_use(jetson_node):
             return Inventory(
                 "denied", f"this user may not open {jetson_node} (the video group may)"
@@ -140,7 +141,7 @@ def _from_driver(addresses: list[str], nodes: list[int]) -> Inventory:
         with no_fork:
             from . import _mig
         return _mig.scan(gpus, version)
-    may_appear = len(nodes) < len(listed) and _nodes_are_made_on_demand()
+    may_appear = len(nodes) < len(listed) and nodes_are_made_on_demand()
     if may_appear or (extra and addresses):
         with no_fork:
             from . import _nvml
@@ -163,17 +164,15 @@ def _why_no_node(nodes: list[int]) -> str:
 def _without_gpus() -> Inventory:
     version = kernel_version()
     cards = [address for address in pci.from_vendor(_VENDOR) if pci.is_display(address)]
-    if not cards:
-        return Inventory("absent", "no NVIDIA GPU was found", (), version)
-    driver = pci.driver(cards[0])
-    where = f"the NVIDIA GPU at {cards[0]}"
-    if driver == "nvidia":
-        return Inventory("denied", f"{where} is hidden from this container", (), version)
-    if driver:
-        return Inventory("no-driver", f"{where} is bound to {driver}, not to NVIDIA's driver")
-    if version:
-        return Inventory("no-driver", f"the loaded driver, {version}, did not take {where}")
-    return Inventory("no-driver", f"no driver is loaded for {where}")
+    # Only a container hides the driver's files in /proc, whether or not it has left a mark.
+    if hidden := next((card for card in cards if pci.driver(card) == "nvidia"), None):
+        reason = f"the NVIDIA GPU at {hidden} is hidden from this container"
+        return Inventory("denied", reason, (), version)
+    if cards and version and not pci.driver(cards[0]):
+        reason = f"the loaded driver, {version}, did not take the NVIDIA GPU at {cards[0]}"
+        return Inventory("no-driver", reason)
+    found = _missing.unusable("NVIDIA GPU", cards, ("nvidia",), "/dev/nvidia*")
+    return found if cards else found.replace(driver_version=version)
 
 
 def kernel_version() -> str | None:
@@ -230,6 +229,6 @@ def _with_numa_node(gpu: Gpu) -> Gpu:
     return gpu.replace(device=gpu.device.replace(numa_node=node), instances=instances)
 
 
-def _nodes_are_made_on_demand() -> bool:
+def nodes_are_made_on_demand() -> bool:
     settings = parse_fields(files.read(f"{PROC}/params") or "")
     return settings.get("ModifyDeviceFiles") != "0" and not files.in_container()

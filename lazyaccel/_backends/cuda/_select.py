@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..._errors import LazyAccelError
 from ..._host import cached, no_fork
 from ..._records import Device, Inventory
+from .. import _masks
 from . import MASK, ORDER, _mask, _scan
 
 TYPE_CHECKING = False
@@ -26,7 +27,7 @@ def select(found: Inventory, mask: str | None, *, by_bus: bool) -> Inventory:
     if parsed.choices and not (by_uuid or by_bus or found.is_uniform or found.has_mig):
         gpus = _in_driver_order(found.gpus) if found.is_detailed else None
 
-    reason = _explain(mask, parsed)
+    reason = "" if mask is None else _masks.explain(MASK, parsed.choices, parsed.problem)
     positions = _positions(found, gpus or found.gpus, parsed.choices)
     if gpus is None:  # The count is known, but not which GPU has which index.
         found = found.replace(devices=(Device("cuda"),) * len(found.devices))
@@ -83,15 +84,6 @@ def _positions(found: Gpus, ordered: tuple[Gpu, ...], choices: tuple[Choice, ...
         first[id(gpu)] = total  # by identity: GPUs of which nothing is known are equal
         total += len(gpu.devices)
     return list(dict.fromkeys(first[id(gpu)] + part for gpu, part in chosen))
-
-
-def _explain(mask: str | None, parsed: _mask.Parsed) -> str:
-    if parsed.problem:
-        effect = "is cut short" if parsed.choices else "hides every GPU"
-        return f"{MASK}={mask!r} {effect}: {parsed.problem}"
-    if not parsed.choices:
-        return f"{MASK}={mask!r} hides every GPU"
-    return "" if mask is None else f"{MASK}={mask!r} applies"
 
 
 def _in_driver_order(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...] | None:
