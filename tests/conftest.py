@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -117,7 +118,8 @@ def pocl(tmp_path, monkeypatch):
 @pytest.fixture
 def debian_pocl():
     """The ICD file of Debian's PoCL."""
-    if not (icd := Path("/etc/OpenCL/vendors/pocl.icd")).exists():
+    icd = Path("/etc/OpenCL/vendors/pocl.icd")
+    if sys.platform != "linux" or not icd.exists():  # Wine shows its host's /etc.
         pytest.skip("needs Debian's pocl-opencl-icd")
     return icd
 
