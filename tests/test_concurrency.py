@@ -18,6 +18,8 @@ COMMON = f"""
 sys.path.append({str(Path(__file__).parent)!r})
 import faulthandler, signal, threading, time
 from support import faults
+last_hooks = []  # They run between lazyaccel's hooks and the fork.
+os.register_at_fork(before=lambda: [hook() for hook in last_hooks])
 import lazyaccel
 
 def in_child(function):
@@ -82,7 +84,7 @@ def compiled(monkeypatch, tmp_path):
 
 
 RACE = """
-def race(forks):
+def race(forks, also_in_child=int):
     '''Two threads fork while others ask, refresh and initialize. Their children do all that too.'''
     sys.setswitchinterval(0.0002)
     done, ran, queued, backend = threading.Event(), [], [], acme()
@@ -97,7 +99,7 @@ def race(forks):
 
     def child():
         had_started = backend.starts
-        ask()
+        ask(), also_in_child()
         if had_started:
             assert lazyaccel.in_bad_fork("acme")
         assert not lazyaccel.in_bad_fork("cuda")
@@ -145,8 +147,12 @@ os.fork = fork_once_unseen
 def test_forks_that_race_with_the_late_imports(compiled):
     """Each round starts from a process that has only imported lazyaccel."""
     code = f"""
-        for _ in range({10 * int(os.environ.get("LAZYACCEL_TEST_FUZZ", 1))}):
-            in_child(lambda: race(6) and 0)
+        def slowly():  # so that a fork is all but sure to meet an import
+            sys.addaudithook(lambda event, _: event == "exec" and time.sleep(0.001))
+            last_hooks.append(lambda: time.sleep(0.003))
+            race(6, lambda: lazyaccel.probe("xpu"))
+        for _ in range({5 * int(os.environ.get("LAZYACCEL_TEST_FUZZ", 1))}):
+            in_child(slowly)
         show(len([name for name in sys.modules if name.startswith("lazyaccel")]))
     """
     assert outcome(WITHOUT_HOOKS, RACE, code) == 2

@@ -7,14 +7,16 @@ import codecs
 import copy
 import json
 import os
+import re
 import struct
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 import lazyaccel
@@ -31,14 +33,15 @@ from support.specimens import MACHINES, PACKAGE_FILES, lay_out, sound_answers
 LONGER = int(os.environ.get("LAZYACCEL_TEST_FUZZ", 0))
 
 
-def examples(count):
-    return settings(
+def examples(count, name=""):
+    """`name` gives each case of a parametrized test examples of its own."""
+    limits = settings(
         max_examples=count * (LONGER or 1),
-        derandomize=not LONGER,
         database=None,
         deadline=None,
         suppress_health_check=[*HealthCheck],
     )
+    return limits if LONGER else lambda test: seed(name)(limits(test))
 
 
 # Text that has fooled parsers: digits that int() takes or refuses, and numbers of absurd size.
@@ -50,7 +53,10 @@ WORDS = st.one_of(TRICKY, st.integers(0, 300).map(str), st.text(max_size=5))
 
 @st.composite
 def damaged(draw, text):
-    """`text`, with a few stretches cut out, replaced or doubled."""
+    """`text`, with one value on every line changed, or a few stretches cut, replaced or doubled."""
+    if draw(st.booleans()):
+        word = draw(WORDS)
+        return re.sub(r"[\w.]+(?=\W*$)", lambda _: word, text, flags=re.MULTILINE)[:60_000]
     for _ in range(draw(st.integers(1, 3))):
         start = draw(st.integers(0, len(text)))
         end = start + draw(st.sampled_from([0, 1, 2, 6, len(text)]))
@@ -104,7 +110,7 @@ def test_every_backend_with_files_or_masks_has_a_specimen():
 def test_any_mask_shows_distinct_real_devices(name):
     backend, snapshot = MACHINES[name]
 
-    @examples(40)
+    @examples(25, name)
     @given(st.data())
     def check(data):
         with mock.patch.dict(os.environ, data.draw(strategy)):
@@ -117,6 +123,11 @@ def test_any_mask_shows_distinct_real_devices(name):
         assert every
         strategy = environments(backend, [device.uuid for device in every if device.uuid])
         check()
+        # Chance seldom hits a repeat, or the first index that is out of range.
+        edges = ["0", str(len(every) - 1), str(len(every)), ""]
+        for variable, *entries in product(_registry.get(backend).masks, edges, edges):
+            with mock.patch.dict(os.environ, {variable: ",".join(entries)}):
+                sound_answers(backend)
 
 
 def check_narrowing(backend, visible, device):
@@ -136,7 +147,9 @@ def damaged_machines(draw, snapshot):
     snapshot = copy.deepcopy(snapshot)
     files, links = snapshot["files"], snapshot["links"]
     paths = [*files, *links, "etc/OpenCL/vendors/other.icd", "dev/dxg", ".dockerenv"]
-    for path in draw(st.lists(st.sampled_from(paths), min_size=1, max_size=4, unique=True)):
+    tables = [path for path, text in files.items() if "\n" in text.strip()]  # the most parsed
+    chosen = st.sampled_from(tables or paths) | st.sampled_from(paths)
+    for path in draw(st.lists(chosen, min_size=1, max_size=4, unique=True)):
         table = links if path in links else files
         original = table.pop(path, "")
         fate = draw(st.sampled_from(["damaged", "damaged", "gone", "denied", "renamed"]))
@@ -154,7 +167,7 @@ def damaged_machines(draw, snapshot):
 def test_any_machine_files_give_sound_answers(name):
     backend, healthy = MACHINES[name]
 
-    @examples(20)
+    @examples(15, name)
     @given(damaged_machines(healthy), environments(backend))
     def check(snapshot, env):
         try:
@@ -176,26 +189,35 @@ JSON = st.recursive(
 )
 
 
-def damage_json(draw, value):
-    """`value`, with one part of it, at any depth, replaced or dropped."""
-    if not isinstance(value, dict | list) or not value or not draw(st.integers(0, 9)):
-        return draw(damaged(value) | JSON if isinstance(value, str) else JSON)
-    value = copy.copy(value)
-    key = draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
-    if draw(st.integers(0, 7)):
-        value[key] = damage_json(draw, value[key])
-    else:
+def places(value, *path):
+    """The keys that lead to each part of a JSON value, at any depth."""
+    yield path
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from places(value[key], *path, key)
+
+
+@st.composite
+def damaged_json(draw, value, path):
+    """`value`, with the part at `path` changed, replaced or dropped."""
+    if not path:
+        return draw(JSON | damaged(value) if isinstance(value, str) else JSON)
+    value, key = copy.copy(value), path[0]
+    if len(path) == 1 and draw(st.booleans()):
         del value[key]
+    else:
+        value[key] = draw(damaged_json(value[key], path[1:]))
     return value
 
 
-@examples(150)
-@given(st.sampled_from(list(MACHINES)), st.data())
+@pytest.mark.parametrize("name", ["wsl", "mig", "mixed-cuda", "opencl", "mps"])
+@examples(25)
+@given(data=st.data())
 def test_a_snapshot_is_refused_or_gives_sound_answers(name, data):
     backend, snapshot = MACHINES[name]
     snapshot = {**snapshot, "builds": {"torch": {"cuda": "13.0"}}, "env": {"ZE_AFFINITY_MASK": "0"}}
-    part = data.draw(st.sampled_from([*["answers"] * 8, "facts", *snapshot]))
-    snapshot[part] = damage_json(data.draw, snapshot[part])
+    paths = [path for path in places(snapshot) if len(path) < 2 or path[0] != "files"]
+    snapshot = data.draw(damaged_json(snapshot, data.draw(st.sampled_from(paths[::-1]))))
     try:
         checked = _format.check(_format.parse(json.dumps(snapshot).encode()))
     except _format.SnapshotError as error:
@@ -204,7 +226,7 @@ def test_a_snapshot_is_refused_or_gives_sound_answers(name, data):
     with simulate(checked):
         sound_answers(backend)
         assert all(finding.problem for finding in _doctor.findings())
-        if not data.draw(st.integers(0, 9)):  # It is slow.
+        if data.draw(st.integers(0, 9)) == 9:  # It is slow.
             assert capture.take()["platform"] == checked["platform"]
 
 
@@ -226,7 +248,7 @@ def test_any_package_file_gives_a_build(path, install):
     site = install(PACKAGE_FILES)
     package = path.partition("/")[0]
 
-    @examples(25)
+    @examples(25, path)
     @given(damaged_bytes(PACKAGE_FILES[path]))
     def check(content):
         (site / path).write_bytes(content)
