@@ -423,3 +423,21 @@ def test_a_parent_whose_threads_may_not_be_read_still_shows_pocl(pocl, debian_po
         show(forked(lambda: verdict("opencl"), 60))
     """
     assert quietly(VERDICT, POCL, code, env={"OCL_ICD_VENDORS": debian_pocl}) == "poisoned"
+
+
+def test_with_no_proc_looking_does_not_deadlock_with_loading(stand_in_cuda_folder, tmp_path):
+    code = f"""
+        import ctypes, shutil, signal, threading
+        signal.alarm(30)
+        done = threading.Event()
+        def look():
+            while not done.is_set():
+                lazyaccel.fork_hazards()
+        threading.Thread(target=look).start()
+        for number in range(50):
+            library = {str(stand_in_cuda_folder / "libcuda.so.1")!r}
+            ctypes.CDLL(shutil.copy(library, f"./libcopy{{number}}.so"))
+        done.set()
+        report(len(lazyaccel.Process().libraries("libcopy")))
+    """
+    assert under("no /proc", tmp_path, EVERY_QUERY, code) == 50

@@ -52,20 +52,26 @@ else:
 
     else:
 
-        class _Image(ctypes.Structure):
-            _fields_ = (("address", ctypes.c_void_p), ("name", ctypes.c_char_p))
+        _RTLD_DI_LINKMAP = 2
 
-        _Visitor = ctypes.CFUNCTYPE(
-            ctypes.c_int, ctypes.POINTER(_Image), ctypes.c_size_t, ctypes.c_void_p
-        )
+        class _LinkMap(ctypes.Structure):
+            _fields_ = (
+                ("address", ctypes.c_void_p),
+                ("name", ctypes.c_char_p),
+                ("dynamic", ctypes.c_void_p),
+                ("next", ctypes.c_void_p),
+            )
 
         def loaded_paths() -> list[str]:
-            # Only for when /proc fails: this runs Python while holding the loader's lock.
-            paths = []
-
-            def visit(image: ctypes._Pointer[_Image], size: int, data: int) -> int:
-                paths.append(os.fsdecode(image.contents.name or b""))
-                return 0
-
-            ctypes.CDLL(None).dl_iterate_phdr(_Visitor(visit), None)
+            # Not dl_iterate_phdr: its callback would wait for the GIL while holding the loader's
+            # lock, and deadlock with any thread that imports an extension.
+            program, first, paths = ctypes.CDLL(None), ctypes.c_void_p(), []
+            handle = ctypes.c_void_p(program._handle)
+            if program.dlinfo(handle, _RTLD_DI_LINKMAP, ctypes.byref(first)):
+                raise OSError("the loader does not list its libraries")
+            address = first.value
+            while address:
+                entry = _LinkMap.from_address(address)
+                paths.append(os.fsdecode(entry.name or b""))
+                address = entry.next
             return paths
