@@ -16,6 +16,7 @@ AFFECTS_ANSWERS = re.compile(
 )
 
 
+@pytest.hookimpl(tryfirst=True)  # before any other reason to skip
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not list(Path("/dev").glob("nvidia[0-9]*")):
         pytest.skip("needs an NVIDIA GPU")
@@ -94,6 +95,8 @@ def stand_in_calls(tmp_path, monkeypatch):
 @pytest.fixture(params=["12.9.1", "13.2.0"])
 def real_libcuda(request, monkeypatch):
     """Children load NVIDIA's own libcuda, whose cuInit fails for want of a kernel driver."""
+    if sys.platform != "linux":
+        pytest.skip("needs Linux")
     home = os.environ.get("LAZYACCEL_TEST_CUDA_COMPAT")
     folder = Path(home or "", f"compat-{request.param}", "cuda-compat")
     if not home or not folder.is_dir():
