@@ -2,8 +2,8 @@
 
     python benchmarks/speed.py
 
-Run it on Linux with a Python that has torch, threadpoolctl and pip, and with a C compiler. It
-installs and compiles a copy of this checkout, and simulates 8 GPUs and 300 installed packages.
+Run it on Linux with a Python that has torch, threadpoolctl, pytest and pip, and with a C compiler.
+It installs and compiles a copy of this checkout, and simulates 8 GPUs and 300 installed packages.
 """
 
 import os
@@ -17,11 +17,11 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(CHECKOUT / "tests"))
-from support.machine import Machine  # noqa: E402
+from support.machine import Machine, gpu_uuid  # noqa: E402
 
 ASK = "import lazyaccel; assert lazyaccel.current() == 'cuda'"
 COLD = "import time; start = time.perf_counter(); {}; print(time.perf_counter() - start)"
-RESIDENT = "{}; print(open('/proc/self/status').read().partition('RssAnon:')[2].split()[0])"
+RESIDENT = "{}; print(open('/proc/self/status').read().partition('VmRSS:')[2].split()[0])"
 WARM = """
 import timeit
 def cost(function):
@@ -69,8 +69,8 @@ class Bench:
         output = subprocess.check_output([python or self.python, "-c", code], env=self.env | env)
         return [float(word) for word in output.split()]
 
-    def cold(self, code):
-        return self.numbers(COLD.format(code))[0]
+    def cold(self, code, **env):
+        return self.numbers(COLD.format(code), **env)[0]
 
     def whole_process(self, code, python=None):
         start = time.perf_counter()
@@ -105,14 +105,20 @@ def row(work, ours, peer, theirs, verdict=None):
 def against_peers(bench):
     print("| Work | Cost | Peer | Cost | Ratio |\n|---|---|---|---|---|")
     nvml = "import pynvml; pynvml.nvmlInit()"
-    ours, theirs = medians(61, lambda: bench.cold(ASK), lambda: bench.cold(nvml))
+    ours, scanning, theirs = medians(
+        61,
+        lambda: bench.cold(ASK),
+        lambda: bench.cold(ASK, CUDA_VISIBLE_DEVICES=gpu_uuid(0)),
+        lambda: bench.cold(nvml),
+    )
     row("cold import and current()", ours, nvml, theirs)
+    row("the same, scanning for a UUID mask", scanning, nvml, theirs)
 
     ours, bare = medians(61, lambda: bench.whole_process(ASK), lambda: bench.whole_process("pass"))
     torch = "import torch; torch.accelerator.current_accelerator()"
     (theirs,) = medians(5, lambda: bench.whole_process(torch, sys.executable))
-    row("the same, whole process", ours, torch, theirs)
-    row("the same, whole process", ours, "bare Python", bare, f"{ours / bare:.2f} times as long")
+    row("as a whole process", ours, torch, theirs)
+    row("as a whole process", ours, "bare Python", bare, f"{ours / bare:.2f} times as long")
 
     calls = "lazyaccel.current, torch.accelerator.is_available"
     ours, theirs = bench.beside_torch("assert lazyaccel.current() == 'cuda'", calls)
@@ -131,7 +137,7 @@ def against_peers(bench):
         lambda: bench.numbers(RESIDENT.format(ASK))[0],
         lambda: bench.numbers(RESIDENT.format("pass"))[0],
     )
-    print(f"\nPrivate memory added to bare Python: {(ours - bare) / 1024:.2f} MiB\n")
+    print(f"\nResident memory added to bare Python: {(ours - bare) / 1024:.2f} MiB\n")
 
 
 def at_ten_times(usual, large):
