@@ -51,8 +51,9 @@ def test_a_successful_cuinit(stand_in_cuda, action):
     assert experiment(action) == ["started", "poisoned", NOT_INITIALIZED]
 
 
-def test_a_child_that_imports_lazyaccel_only_after_the_fork(real_libcuda):
-    check = "show(forked(lambda: verdict('cuda')))"
+@pytest.mark.parametrize("fork", ["forked(ask)", "forked(lambda: forked(ask))"])
+def test_a_descendant_that_imports_lazyaccel_only_after_the_fork(real_libcuda, fork):
+    check = f"ask = lambda: verdict('cuda'); show({fork})"
     assert shown(VERDICT, CUDA, "cu_init()", check) == "poisoned"
     assert shown(VERDICT, CUDA, LOAD, check) == "clean"
 

@@ -95,5 +95,9 @@ def _was_inherited(process: Process) -> bool:
     is_rocm = process.flag("torch.version", "hip")  # whose torch keeps the same flag
     if not is_rocm and _signs.bad_fork(process, "torch._C", "_cuda_isInBadFork"):
         return True
-    # A failed cuInit leaves only an eventfd and pipes here, and its thread in the parent.
-    return "anon_inode:[eventfd]" in process.open_files() and _has_driver_thread(parent)
+    # A failed cuInit leaves only an eventfd and pipes here, and its thread in an ancestor.
+    if "anon_inode:[eventfd]" not in process.open_files():
+        return False
+    while parent is not None and not _has_driver_thread(parent):
+        parent = parent.forked_from()
+    return parent is not None
