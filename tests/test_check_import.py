@@ -180,7 +180,7 @@ def test_a_start_on_a_python_thread_that_outlives_the_import(check):
         import ctypes, threading
         def start():
             ctypes.CDLL("libcuda.so.1").cuInit(0)
-        threading.Timer(0.02, start).start()
+        threading.Timer(0.6, start).start()
     """
     code, found = check(source)
     assert (code, culprit(found)) == (1, ("cuda", "subject.py", 3))
@@ -349,3 +349,17 @@ def test_the_assertion_fails_for_a_start_a_doubt_and_strict_output(install):
     for part in ("starts.py:2", "missing: could not tell", "'hello'"):
         assert part in str(failure.value)
     assert os.environ == before
+
+
+def test_a_thread_that_never_ends_is_no_pass_but_an_idle_executor_is(check):
+    never = "import threading; threading.Thread(target=threading.Event().wait).start()"
+    assert check(never, "--timeout", "3")[0] == 2
+    idle = "import concurrent.futures as f; pool = f.ThreadPoolExecutor(); pool.submit(int)"
+    assert check(idle)[0] == 0
+
+
+def test_the_fix_for_torchs_question_also_asks_about_torchs_build(check):
+    torch = {"torch/__init__.py": "from . import cuda", "torch/cuda.py": "def is_available():\n"}
+    torch["torch/cuda.py"] += textwrap.indent(CU_INIT, "    ")
+    _, found = check("import torch\ntorch.cuda.is_available()", files=torch)
+    assert 'lazyaccel.device_type() == "cuda"' in found["starts"][0]["advice"]

@@ -73,6 +73,8 @@ def _import(module: str) -> str | None:
 
 def _wait_for_threads() -> None:
     """An import can leave the start to a thread of its own."""
+    # What Python does as it exits: it ends idle executors, and waits for all but daemon threads.
+    threading._shutdown()  # type: ignore[attr-defined]
     deadline = time.monotonic() + _THREAD_GRACE
     for thread in threading.enumerate():
         with suppress(RuntimeError, AssertionError):  # this one, or one that Python did not start

@@ -24,6 +24,8 @@ class CudaTrap(Trap):
         "totalmem": f"{_DEVICE}.memory",
         "properties": _DEVICE,
         "drivergetversion": 'lazyaccel.probe("cuda").driver_version',
+        # torch's answer depends on its build too, and is True on ROCm.
+        "torch.cuda.isavailable": 'lazyaccel.device_type() == "cuda"',
         "isavailable": _AVAILABLE,
         "devicecount": _COUNT,
         "devicegetcount": _COUNT,
