@@ -64,6 +64,11 @@ def default_backend(*, masked: bool = True) -> str | None:
     choice = current() if masked else choose(None, None, True, Watch(), masked=False)
     if choice is not None or os.environ.get(OVERRIDE_VARIABLE):
         return choice
+    return first_accelerator(masked=masked)
+
+
+def first_accelerator(*, masked: bool = True) -> str | None:
+    """The first available backend that is no last resort, whatever is installed."""
     for name in _registry.backends():
         if _registry.is_last_resort(name):
             continue

@@ -2,6 +2,7 @@ import pytest
 
 import lazyaccel
 from lazyaccel import LazyAccelError, worker_env
+from lazyaccel.testing import simulate
 from support import nvml
 from support.launching import MASK, restored_environ  # noqa: F401
 from support.machine import H100, gpu_uuid
@@ -122,3 +123,9 @@ def test_mig_instances_are_dealt_by_uuid(machine, environ, stand_in_nvml):
     assert [worker_env(rank) for rank in range(3)] == [{MASK: uuid} for uuid in uuids]
     lazyaccel.pin(2)
     assert [device.uuid for device in lazyaccel.devices()] == [uuids[2]]
+
+
+def test_having_only_pyopencl_does_not_turn_pinning_off():
+    with simulate(cuda=8, opencl=1, built=["opencl"]):
+        assert lazyaccel.current() == "opencl"
+        assert worker_env(3) == {MASK: "3"}

@@ -8,7 +8,7 @@ import warnings
 
 from .. import _registry
 from .._choice import OVERRIDE_VARIABLE, is_built
-from .._detect import default_backend
+from .._detect import default_backend, first_accelerator
 from .._errors import LazyAccelError
 
 
@@ -53,7 +53,12 @@ def worker_env(
 def meant(backend: str | None, stacklevel: int = 3) -> str | None:
     """The backend whose devices are dealt out. Not knowing is told apart from having none."""
     name = default_backend() if backend is None else _registry.check_name(backend)
-    if name is None and not os.environ.get(OVERRIDE_VARIABLE):
+    if backend is not None or os.environ.get(OVERRIDE_VARIABLE):
+        return name
+    if name is not None and _registry.get(name)._last_resort:
+        # It has no mask, and its devices are a vendor's GPUs again, which do.
+        return first_accelerator() or name
+    if name is None:
         for each in _registry.backends():
             if _registry.get(each)._last_resort or not _registry.get(each).masks:
                 continue

@@ -16,7 +16,7 @@ from .._detect import device_count
 from .._errors import LazyAccelError
 from .._host.memory import free_memory
 from .._launch import pinned_env
-from .._launch._env import whole
+from .._launch._env import meant, whole
 from ._in_child import is_importing_main, run_chunk
 from ._jobs import Call, JobQueue
 from ._worker import BrokenPoolError, Recipe, Worker
@@ -184,6 +184,7 @@ class _Crew:
 
 
 def _pinnings(workers: int | None, backend: str | None, per_worker: int) -> list[dict[str, str]]:
+    backend = meant(backend)
     if not pinned_env(0, backend=backend, per_worker=per_worker):  # no device, or no mask
         return [{}] * (workers or device_count(backend) or _cpu_count())
     places = device_count(backend) // per_worker
