@@ -125,3 +125,20 @@ def test_a_blocked_package_is_not_built(install, monkeypatch):
 def test_a_package_that_cannot_be_read_points_to_among():
     with pytest.raises(ValueError, match=r"'vllm'.*torch.*among"):
         lazyaccel.is_built("cuda", "vllm")
+
+
+@pytest.mark.parametrize("error", [ImportError, RuntimeError])
+def test_a_finder_that_blocks_a_package(install, monkeypatch, error):
+    class Blocker:
+        def find_spec(name, path, target=None):
+            if name == "cupy":
+                raise error(name)
+
+    install({"cupy/__init__.py": TRAP})
+    monkeypatch.setattr(sys, "meta_path", [Blocker, *sys.meta_path])
+    assert built("cupy") == []
+
+
+def test_a_placeholder_in_sys_modules(monkeypatch):
+    monkeypatch.setitem(sys.modules, "paddle", object())
+    assert built("paddle") == []

@@ -64,15 +64,21 @@ def _find(name: str) -> "ModuleSpec | None":
         module = sys.modules[name]
         if module is None:
             return None
-        # Not getattr: that would make a lazily loaded module run.
-        spec: ModuleSpec | None = object.__getattribute__(module, "__dict__").get("__spec__")
+        try:  # Not getattr: that would make a lazily loaded module run.
+            spec: ModuleSpec | None = object.__getattribute__(module, "__spec__")
+        except AttributeError:  # a placeholder
+            spec = None
         if spec is not None:
             return spec
     for finder in sys.meta_path:
         try:
             spec = finder.find_spec(name, None)
-        except (ImportError, AttributeError):  # a blocker, or a finder from before find_spec
+        except AttributeError:  # a finder from before find_spec
             continue
+        except OSError:  # It may pass, and must not be cached.
+            raise
+        except Exception:  # a blocker, which would stop the import too
+            return None
         if spec is not None:
             return spec
     return None
