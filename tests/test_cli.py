@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from support import needs
 from support.machine import H100, gpu_uuid
-from support.running import cli
+from support.running import cli, run
 
 
 @pytest.fixture
@@ -51,3 +52,23 @@ def test_current_and_count(two_gpus, arguments, mask, code, output):
 def test_a_devices_name_cannot_drive_the_terminal(machine):
     machine.nvidia(["\x1b[2Jé\u202e"])
     assert r"\x1b[2J\xe9\u202e" in cli(env={"PYTHONIOENCODING": "ascii"}).stdout
+
+
+@needs.linux
+def test_output_that_cannot_be_written_is_not_taken_for_a_no(machine):
+    code = "import os, runpy; os.dup2(os.open('/dev/full', os.O_WRONLY), 1); runpy.run_module"
+    done = run("-c", code + "('lazyaccel', run_name='__main__')", "count")
+    assert (done.returncode, done.stderr) == (2, "lazyaccel: [Errno 28] No space left on device\n")
+
+
+def test_doctor_does_not_pass_a_root_that_is_not_there(tmp_path):
+    done = cli("doctor", env={"LAZYACCEL_ROOT": tmp_path / "typo"})
+    assert done.returncode == 2
+    assert "LAZYACCEL_ROOT" in done.stderr
+
+
+def test_doctor_keeps_quiet_about_vendors_that_nothing_here_is_built_for(machine):
+    machine.nvidia(1).write("dev/dxg")
+    assert "WSL2 has no files" in cli().stdout
+    findings = json.loads(cli("doctor", "--json").stdout)["findings"]
+    assert not {"rocm", "xpu"} & {finding["backend"] for finding in findings}

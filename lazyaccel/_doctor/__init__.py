@@ -10,18 +10,23 @@ from .._backends._finding import Finding
 from .._choice import OVERRIDE_VARIABLE, current
 from .._detect import device_count
 from .._errors import LazyAccelError
-from .._host import files
+from .._host import ROOT_VARIABLE, files
 from . import _frameworks, _states
 
 
 def findings() -> tuple[Finding, ...]:
     """All that doctor has to say, faults first. It starts no runtime in this process."""
+    if files.root() and not files.exists("/"):
+        raise LazyAccelError(f"{ROOT_VARIABLE}={files.root()!r} is not a folder: unset it.")
     try:
         by_backend = {name: list(_examine(name)) for name in _registry.backends()}
     except OSError as error:
         raise LazyAccelError(f"the machine could not be read: {error}") from error
     has_working = any(_works(name, found) for name, found in by_backend.items())
     found = [_excused(finding, has_working) for of_one in by_backend.values() for finding in of_one]
+    if any(_registry.inventory(name, masked=False).devices for name in _accelerators()):
+        # Windows and WSL2 leave every other vendor in doubt, which matters only to its own builds.
+        found = [f for f in found if f.code != "unknown" or _is_wanted(str(f.backend))]
     found += _surroundings()
     return tuple(sorted(found, key=lambda finding: not finding.is_fault))
 
@@ -60,6 +65,10 @@ def _examine(name: str) -> Iterator[Finding]:
     yield from own
     if hardware.state not in ("unknown", "broken") and not backend._last_resort:
         yield from _frameworks.not_built_for(backend)
+
+
+def _is_wanted(name: str) -> bool:
+    return bool(_registry.built_by(name) or _registry.inventory(name, masked=False).devices)
 
 
 def _works(name: str, found: Sequence[Finding]) -> bool:

@@ -51,7 +51,6 @@ else:
             return [os.fsdecode(name) for name in names if name]
 
     else:
-
         _RTLD_DI_LINKMAP = 2
 
         class _LinkMap(ctypes.Structure):

@@ -27,7 +27,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (LazyAccelError, ValueError) as error:
         complain(str(error))
         return 2
-    except BrokenPipeError:  # as under `| head`; Python would complain again as it exits
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):  # That one is only `| head`.
+            complain(str(error))
+        # Python would try to flush stdout again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 2
     return code
