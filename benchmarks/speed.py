@@ -108,11 +108,11 @@ def against_peers(bench):
     ours, scanning, theirs = medians(
         61,
         lambda: bench.cold(ASK),
-        lambda: bench.cold(ASK, CUDA_VISIBLE_DEVICES=gpu_uuid(0)),
+        lambda: bench.cold(ASK, CUDA_VISIBLE_DEVICES=gpu_uuid(0)[:12]),
         lambda: bench.cold(nvml),
     )
     row("cold import and current()", ours, nvml, theirs)
-    row("the same, scanning for a UUID mask", scanning, nvml, theirs)
+    row("the same, with the full scan (a UUID prefix)", scanning, nvml, theirs)
 
     ours, bare = medians(61, lambda: bench.whole_process(ASK), lambda: bench.whole_process("pass"))
     torch = "import torch; torch.accelerator.current_accelerator()"

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 import lazyaccel
 from lazyaccel.testing import simulate
 from support import needs
-from support.machine import gpu_address
+from support.machine import gpu_address, gpu_uuid
 from support.running import run
 
+UUIDS = [gpu_uuid(0), gpu_uuid(1), gpu_uuid(1)[:9]]
 # Without site, so that nothing an installed .pth file imports can hide one of ours.
 LOADED = """
 import os, sys
@@ -25,8 +26,9 @@ print(*sorted(set(sys.modules) - before))
 
 
 @needs.linux
-@pytest.mark.parametrize("env", [{}, {"CUDA_VISIBLE_DEVICES": "3,1"}], ids=["no mask", "a mask"])
-def test_the_cold_path_imports_these_modules_and_no_others(machine, install, env):
+@pytest.mark.parametrize("mask", [None, "3,1", gpu_uuid(5)])
+def test_the_cold_path_imports_these_modules_and_no_others(machine, install, mask):
+    env = {"CUDA_VISIBLE_DEVICES": mask} if mask else {}
     machine.nvidia(8)
     install({"torch/__init__.py": "", "torch/version.py": "cuda = '13.0'"})
     done = run("-S", "-c", LOADED, Path(lazyaccel.__file__).parent.parent, env=env)
@@ -38,13 +40,14 @@ def test_the_cold_path_imports_these_modules_and_no_others(machine, install, env
     ]
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, suppress_health_check=[*HealthCheck])
+@settings(max_examples=400, derandomize=True, deadline=None, suppress_health_check=[*HealthCheck])
 @given(
     gpus=st.lists(
         st.sampled_from(["fine", "fine", "denied", "no node", "excluded", "asleep", "empty"]),
         max_size=4,
     ),
-    mask=st.none() | st.lists(st.sampled_from([*"0123", "-1", "x", ""]), max_size=3).map(",".join),
+    mask=st.none()
+    | st.lists(st.sampled_from([*"0123", "-1", "x", "", *UUIDS]), max_size=3).map(",".join),
     control_denied=st.sampled_from([False, False, False, True]),
 )
 def test_current_agrees_with_the_full_scan(gpus, mask, control_denied):
@@ -53,7 +56,8 @@ def test_current_agrees_with_the_full_scan(gpus, mask, control_denied):
     for minor, fate in enumerate(gpus):
         address = gpu_address(minor)
         excluded = "Yes" if fate == "excluded" else "No"
-        information = f"Model: A\nDevice Minor: \t {minor}\nGPU Excluded:\t {excluded}\n"
+        information = f"Model: A\nGPU UUID: \t {gpu_uuid(minor)}\n"
+        information += f"Device Minor: \t {minor}\nGPU Excluded:\t {excluded}\n"
         files[f"proc/driver/nvidia/gpus/{address}/information"] = information * (fate != "empty")
         status = "suspended" if fate == "asleep" else "active"
         files[f"sys/bus/pci/devices/{address}/power/runtime_status"] = status

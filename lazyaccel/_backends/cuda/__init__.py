@@ -37,6 +37,10 @@ def shows_mig(minors: list[int | None]) -> bool:
     return any(files.numbered(f"{PROC}/capabilities/gpu{minor}/mig", "gi") for minor in minors)
 
 
+def _is_whole_uuid(text: str) -> bool:
+    return len(text) == 40 and text.startswith("GPU-") and not text[4:].strip("0123456789abcdef-")
+
+
 def _runs_on(toolkit: str | None, version: str | None) -> bool:
     """Whether a kernel module is known to be new enough. A CUDA past the table never is."""
     needed, branch = major(toolkit), major(version) or 0
@@ -44,8 +48,8 @@ def _runs_on(toolkit: str | None, version: str | None) -> bool:
 
 
 @cached
-def _has_ordinary_gpus(count: int) -> bool:
-    """Whether that many GPUs are awake, whole and ours. It stops reading when it has found them."""
+def _has_ordinary_gpus(count: int, uuid: str = "") -> bool:
+    """Whether that many GPUs, or the one named, are awake, whole and ours. It reads no further."""
     for address in files.names(f"{PROC}/gpus") if files.can_use("/dev/nvidiactl") else ():
         if files.read(f"/sys/bus/pci/devices/{address}/power/runtime_status") != "active":
             return False
@@ -53,7 +57,7 @@ def _has_ordinary_gpus(count: int) -> bool:
         minor = information.partition("\nDevice Minor:")[2].partition("\n")[0].strip()
         if "Yes" in information or not minor.isdigit() or shows_mig([files.number(minor)]):
             return False
-        count -= files.can_use(f"/dev/nvidia{minor}")
+        count -= uuid in information and files.can_use(f"/dev/nvidia{minor}")
         if not count:
             return True
     return False
@@ -99,11 +103,15 @@ class Cuda(Backend):
         start()
 
     def _is_plainly_usable(self, toolkit: str | None) -> bool:
-        # Anything but distinct indices is left to the full grammar.
-        indices = [files.number(entry) for entry in os.environ.get(MASK, "0").split(",")]
-        if None in indices or len(set(indices)) < len(indices):
-            return False
-        return _has_ordinary_gpus((indices[0] or 0) + 1) and _runs_on(toolkit, module_version())
+        # Anything but distinct indices or distinct whole UUIDs is left to the full grammar.
+        entries = os.environ.get(MASK, "0").split(",")
+        indices = [files.number(entry) for entry in entries]
+        if None not in indices and len(set(indices)) == len(entries):
+            is_there = _has_ordinary_gpus((indices[0] or 0) + 1)
+        else:
+            uuids = {entry for entry in entries if _is_whole_uuid(entry)}
+            is_there = len(uuids) == len(entries) and _has_ordinary_gpus(1, entries[0])
+        return is_there and _runs_on(toolkit, module_version())
 
     def _objection(self, inventory: "Inventory", toolkit: str | None) -> str | None:
         if major(inventory.driver_version) is None or _runs_on(toolkit, inventory.driver_version):
