@@ -67,13 +67,8 @@ class Process:
     def open_files(self) -> set[str]:
         """What the descriptors point to, such as "/dev/kfd". Empty except on Linux."""
         if self._open_files is None:
-            found = set()
-            for descriptor in self._list("fd"):
-                try:
-                    found.add(os.readlink(f"{self._folder}/fd/{descriptor}"))
-                except FileNotFoundError:  # closed meanwhile, as the listing's own always is
-                    pass
-            self._open_files = found
+            is_linux = sys.platform == "linux"
+            self._open_files = _link_targets(f"{self._folder}/fd") if is_linux else set()
         return self._open_files
 
     def thread_names(self) -> Iterator[str]:
@@ -170,11 +165,8 @@ class Process:
             follows = path in line
         return spans
 
-    def _list(self, folder: str) -> list[str]:
-        return os.listdir(f"{self._folder}/{folder}") if sys.platform == "linux" else []
-
     def _thread_files(self, name: str) -> Iterator[tuple[int, str]]:
-        for thread in self._list("task"):
+        for thread in os.listdir(f"{self._folder}/task") if sys.platform == "linux" else ():
             try:
                 yield int(thread), _read(f"{self._folder}/task/{thread}/{name}").strip()
             except (FileNotFoundError, ProcessLookupError):  # it has ended
@@ -190,6 +182,20 @@ def parse_stat(text: str) -> tuple[str, int, int]:
         return head.partition("(")[2], int(fields[1]), int(fields[6])
     except (IndexError, ValueError) as error:
         raise OSError("a process's stat file makes no sense") from error
+
+
+def _link_targets(path: str) -> set[str]:
+    found = set()
+    folder = os.open(path, os.O_RDONLY)  # Resolving /proc/self for each link doubles the cost.
+    try:
+        for name in os.listdir(folder):
+            try:
+                found.add(os.readlink(name, dir_fd=folder))
+            except FileNotFoundError:  # closed meanwhile, as the listing's own always is
+                pass
+    finally:
+        os.close(folder)
+    return found
 
 
 def _code_size() -> int | None:
