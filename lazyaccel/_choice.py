@@ -9,6 +9,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
+    from ._records import Inventory
+
 OVERRIDE_VARIABLE = "LAZYACCEL_BACKEND"
 
 
@@ -111,19 +113,24 @@ def _obstacle(
             return f"{found.state}: {found.reason}"
         if backend._last_resort and all(device.kind == "cpu" for device in found.devices):
             return "its only devices are CPUs"
-        objection = None
-        for builder in asked:
-            # A framework's wheel brings a binding along, which must not outvote it.
-            if _registry.is_built(name, builder) and not (
-                objection and builder in _builds.BINDINGS
-            ):
-                if not (problem := backend._objection(found, _builds.toolkit(name, builder))):
-                    return None
-                objection = objection or f"{builder} {problem}"
-        return objection
+        return _objection(name, found, asked)
     except OSError as error:  # Descriptors have run out, say. It may pass, so forget the answer.
         conclusions.clear()
         return f"unknown: the machine could not be read: {error}"
+
+
+def _objection(name: str, found: "Inventory", packages: tuple[str, ...]) -> str | None:
+    """Why none of the packages that were built for a backend can run on its driver, or None."""
+    objection = None
+    for package in packages:
+        # A framework's wheel brings a binding along, which must not outvote it.
+        if not _registry.is_built(name, package) or (objection and package in _builds.BINDINGS):
+            continue
+        problem = _registry.get(name)._objection(found, _builds.toolkit(name, package))
+        if not problem:
+            return None
+        objection = objection or f"{package} {problem}"
+    return objection
 
 
 def _explain_no_choice(package: str | None, among: tuple[str, ...] | None) -> str:

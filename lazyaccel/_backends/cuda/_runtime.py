@@ -47,11 +47,11 @@ def _driver_signs(process: Process, drivers: list[str]) -> Sign | None:
     codes = {_count_devices(process, path) for path in drivers} - {_STUB_LIBRARY}
     if not codes:
         return None
-    has_thread = _has_driver_thread(process) if _SUCCESS not in codes else True
-    if not has_thread and _was_inherited(process):
-        return Sign("inherited", "The CUDA driver was started before this process was forked.")
     if _SUCCESS in codes:
         return Sign("started", "The CUDA driver answers cuDeviceGetCount, so cuInit has run.")
+    has_thread = _has_driver_thread(process)
+    if not has_thread and _was_inherited(process):
+        return Sign("inherited", "The CUDA driver was started before this process was forked.")
     if errors := codes - {_NOT_INITIALIZED, None}:
         return Sign("failed", f"The CUDA driver answers with error {errors.pop()}: cuInit failed.")
     if has_thread and process.libraries(_NVML):
