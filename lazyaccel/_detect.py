@@ -8,6 +8,7 @@ from . import _registry
 from ._choice import OVERRIDE_VARIABLE, choose, current
 from ._host import Watch, clear_cache
 from ._records import Device, Probe
+from ._words import counted
 
 
 def is_available(backend: str) -> bool:
@@ -18,8 +19,7 @@ def is_available(backend: str) -> bool:
 def probe(backend: str) -> Probe:
     """A backend's state, with the reason for it."""
     found = _registry.inventory(backend)
-    count = len(found.visible)
-    reason = found.reason or f"{count} device{'' if count == 1 else 's'} can be used"
+    reason = found.reason or f"{counted(len(found.visible), 'device')} can be used"
     return Probe(backend, found.state, reason, found.driver_version)
 
 

@@ -11,6 +11,7 @@ from .._choice import OVERRIDE_VARIABLE, current
 from .._detect import device_count
 from .._errors import LazyAccelError
 from .._host import ROOT_VARIABLE, files
+from .._words import counted
 from . import _frameworks, _states
 
 
@@ -34,13 +35,11 @@ def findings() -> tuple[Finding, ...]:
 def summary(found: Sequence[Finding]) -> str:
     """The last word on these findings."""
     if faults := sum(finding.is_fault for finding in found):
-        return f"Found {faults} fault{'s' * (faults > 1)}."
+        return f"Found {counted(faults, 'fault')}."
     present = [name for name in _accelerators() if _registry.inventory(name).visible]
     if choice := current():
-        count = device_count(choice)
-        return (
-            f"No fault. This process would use {choice}, with {count} device{'s' * (count != 1)}."
-        )
+        seen = counted(device_count(choice), "device")
+        return f"No fault. This process would use {choice}, with {seen}."
     if os.environ.get(OVERRIDE_VARIABLE):
         return "No fault. This process would use the CPU."
     if present:
@@ -50,7 +49,7 @@ def summary(found: Sequence[Finding]) -> str:
 
 def _accelerators() -> list[str]:
     """The backends but for a last resort, whose devices are the others' again, or CPUs."""
-    return [name for name in _registry.backends() if not _registry.get(name)._last_resort]
+    return [name for name in _registry.backends() if not _registry.is_last_resort(name)]
 
 
 def _examine(name: str) -> Iterator[Finding]:

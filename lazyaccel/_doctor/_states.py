@@ -11,6 +11,7 @@ from .._backends._finding import Finding
 from .._host import access, files
 from .._plugins import Broken
 from .._records import Inventory
+from .._words import counted
 
 # "/dev/kfd", or "/dev/accelN" for all that are numbered so
 _NODE = re.compile(r"/dev/[\w/-]*\w", re.ASCII)
@@ -52,11 +53,12 @@ def of_masks(backend: Backend, found: Inventory) -> Iterator[Finding]:
         problem += f" Here {', '.join(f'{name}={value!r}' for name, value in values.items())}."
     variables = " and ".join(named or values) or "the mask"
     total, visible = len(found.devices), len(found.visible)
-    advice = f"Correct or unset {variables}. Without a mask this process has {_devices(total)}."
+    unmasked = counted(total, "device")
+    advice = f"Correct or unset {variables}. Without a mask this process has {unmasked}."
     if found.state != "available":
         yield Finding(backend.name, found.state, problem, advice, found.state != "unknown")
     elif "is cut short" in found.reason:
-        problem += f" That leaves {_devices(visible)}."
+        problem += f" That leaves {counted(visible, 'device')}."
         yield Finding(backend.name, "mask-cut-short", problem, advice, visible < total)
 
 
@@ -111,7 +113,3 @@ def _refused_node(reason: str) -> str | None:
 
 def _remedy(backend: Backend, problem: str) -> str:
     return backend._remedies.get(problem) or _GENERAL_ADVICE[problem]
-
-
-def _devices(count: int) -> str:
-    return f"{count} device{'s' * (count != 1)}"

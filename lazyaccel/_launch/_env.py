@@ -10,6 +10,7 @@ from .. import _registry
 from .._choice import OVERRIDE_VARIABLE, is_built
 from .._detect import default_backend, first_accelerator
 from .._errors import LazyAccelError
+from .._words import counted
 
 
 def worker_env(
@@ -38,12 +39,12 @@ def worker_env(
     first = rank % max(workers, 1) * per_worker
     variables = _registry.get(name).restrict(visible[first : first + per_worker])
     if variables and (workers == 0 or (rank >= workers and not share)):
-        seen = f"{_count(len(visible), f'{name} device')} can be seen"
+        seen = f"{counted(len(visible), f'{name} device')} can be seen"
         seen += f" ({found.reason})" if found.reason else ""
         if workers == 0:
             raise LazyAccelError(f"each worker needs {per_worker} devices, but only {seen}.")
         raise LazyAccelError(
-            f"no device is left for rank {rank}: {seen}, enough for {_count(workers, 'worker')} "
+            f"no device is left for rank {rank}: {seen}, enough for {counted(workers, 'worker')} "
             f"with {per_worker} each. Start fewer workers on this node, or let them share devices "
             "with share=True (`lazyaccel exec --share`)."
         )
@@ -55,12 +56,12 @@ def meant(backend: str | None, stacklevel: int = 3) -> str | None:
     name = default_backend() if backend is None else _registry.check_name(backend)
     if backend is not None or os.environ.get(OVERRIDE_VARIABLE):
         return name
-    if name is not None and _registry.get(name)._last_resort:
+    if name is not None and _registry.is_last_resort(name):
         # It has no mask, and its devices are a vendor's GPUs again, which do.
         return first_accelerator() or name
     if name is None:
         for each in _registry.backends():
-            if _registry.get(each)._last_resort or not _registry.get(each).masks:
+            if _registry.is_last_resort(each) or not _registry.get(each).masks:
                 continue
             if is_built(each) and (found := _registry.inventory(each)).state == "unknown":
                 message = f"workers get no {each} device of their own, because {found.reason}"
@@ -73,7 +74,3 @@ def whole(name: str, value: int, *, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
         raise ValueError(f"{name} must be an integer, {least} or more, not {value!r}")
     return operator.index(value)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
