@@ -19,7 +19,14 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(CHECKOUT / "tests"))
 from support.machine import Machine, gpu_uuid  # noqa: E402
 
-ASK = "import lazyaccel; assert lazyaccel.current() == 'cuda'"
+ASK = "import lazyaccel; assert lazyaccel.current(package='torch') == 'cuda'"
+FORK = """
+import os, time
+{}
+start = time.perf_counter()
+os.fork() or os._exit(0)
+print(time.perf_counter() - start)
+"""
 COLD = "import time; start = time.perf_counter(); {}; print(time.perf_counter() - start)"
 RESIDENT = "{}; print(open('/proc/self/status').read().partition('VmRSS:')[2].split()[0])"
 WARM = """
@@ -62,6 +69,9 @@ class Bench:
             source = CHECKOUT / "tests/support" / source
             subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / soname], check=True)
         root = Machine(folder / "root").nvidia(gpus).root
+        self.without_gpus = Machine(folder / "no-gpu")
+        for slot in range(32):
+            self.without_gpus.pci(f"0000:00:{slot:02x}.0", 0x8086, 0x1234, 0x060000)
         self.env = {"PATH": os.defpath, "LAZYACCEL_ROOT": root, "LD_LIBRARY_PATH": folder}
 
     def numbers(self, code, python=None, **env):
@@ -105,14 +115,22 @@ def row(work, ours, peer, theirs, verdict=None):
 def against_peers(bench):
     print("| Work | Cost | Peer | Cost | Ratio |\n|---|---|---|---|---|")
     nvml = "import pynvml; pynvml.nvmlInit()"
-    ours, scanning, theirs = medians(
+    *ours, theirs = medians(
         61,
         lambda: bench.cold(ASK),
         lambda: bench.cold(ASK, CUDA_VISIBLE_DEVICES=gpu_uuid(0)[:12]),
+        lambda: bench.cold(ASK.replace("'cuda'", "None"), LAZYACCEL_ROOT=bench.without_gpus.root),
         lambda: bench.cold(nvml),
     )
-    row("cold import and current()", ours, nvml, theirs)
-    row("the same, with the full scan (a UUID prefix)", scanning, nvml, theirs)
+    for machine, cost in zip(("8 GPUs", "a UUID prefix", "no GPU"), ours, strict=True):
+        row(f"cold import and current(package='torch'): {machine}", cost, nvml, theirs)
+
+    ours, bare = medians(
+        61,
+        lambda: bench.numbers(FORK.format("import lazyaccel"))[0],
+        lambda: bench.numbers(FORK.format(""))[0],
+    )
+    row("a first fork", ours, "without lazyaccel", bare, f"{ours / bare:.1f} times as long")
 
     ours, bare = medians(61, lambda: bench.whole_process(ASK), lambda: bench.whole_process("pass"))
     torch = "import torch; torch.accelerator.current_accelerator()"
@@ -120,9 +138,17 @@ def against_peers(bench):
     row("as a whole process", ours, torch, theirs)
     row("as a whole process", ours, "bare Python", bare, f"{ours / bare:.2f} times as long")
 
-    calls = "lazyaccel.current, torch.accelerator.is_available"
-    ours, theirs = bench.beside_torch("assert lazyaccel.current() == 'cuda'", calls)
+    others = {
+        "device_count()": "lazyaccel.device_count()",
+        "is_available()": "lazyaccel.is_available('cuda')",
+    }
+    calls = ["lazyaccel.current()", "torch.accelerator.is_available()", *others.values()]
+    ours, theirs, *costs = bench.beside_torch(
+        "assert lazyaccel.current() == 'cuda'", ", ".join(f"lambda: {call}" for call in calls)
+    )
     row("warm current()", ours, "torch.accelerator.is_available()", theirs)
+    for work, cost in zip(others, costs, strict=True):
+        row(f"warm {work}", cost, "warm current()", ours, f"{cost / ours:.1f} times as long")
 
     calls = "lazyaccel.fork_hazards, threadpoolctl.threadpool_info"
     for work, setup in (

@@ -39,4 +39,4 @@ class UnsafeForkWarning(RuntimeWarning):
 
 # Tracebacks and pickles then name them as users import them.
 for _public in (LazyAccelError, *LazyAccelError.__subclasses__(), UnsafeForkWarning):
-    _public.__module__ = "lazyaccel"
+    _public.__module__ = __name__.rpartition(".")[0]

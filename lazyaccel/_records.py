@@ -1,49 +1,46 @@
 """The immutable values that queries return and backends exchange."""
 
-from __future__ import annotations
+from _collections_abc import Sequence
+
+from ._host import hints
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from traceback import StackSummary
-    from typing import Any, ClassVar, Literal
-
     from typing_extensions import Self, dataclass_transform
-
-    State = Literal["available", "absent", "no-driver", "denied", "masked", "broken", "unknown"]
-    Stage = Literal["uncertain", "failed", "started", "inherited"]
-
-    @dataclass_transform(frozen_default=True)
-    class _Fields:
-        _names: ClassVar[tuple[str, ...]]
 else:
+    Self = "Record"
 
-    class _Fields:
-        _names = ()
+    def dataclass_transform(**options):
+        return lambda cls: cls
 
 
-class Record(_Fields):
-    """A frozen dataclass in all but name: importing `dataclasses` would cost ten budgets."""
+@dataclass_transform(frozen_default=True)
+class Record:
+    """A frozen dataclass in all but name: importing `dataclasses` would cost ten budgets.
+
+    Add a field only at the end, and with a default, so that older calls and pickles still work.
+    """
+
+    _fields = {}  # type: dict[str, object]
 
     def __init_subclass__(cls) -> None:
-        cls._names = (*cls._names, *cls.__annotations__)
+        fields = cls._fields = {**cls._fields, **cls.__annotations__}
+        # A real signature, without the cost of compiling one: the template gains the parameters.
+        names = ("self", *fields)
+        code = _template.__code__.replace(
+            co_name="__init__", co_argcount=len(names), co_nlocals=len(names), co_varnames=names
+        )
+        defaults = tuple(getattr(cls, name) for name in fields if hasattr(cls, name))
+        init = type(_template)(code, globals(), "__init__", defaults)  # type: ignore[misc]
+        init.__annotations__, init.__qualname__ = fields, f"{cls.__qualname__}.__init__"
+        cls.__init__ = init  # type: ignore[method-assign]
 
-    if not TYPE_CHECKING:  # Checkers derive a precise signature from the fields.
-
-        def __init__(self, *values, **named):
-            fields = vars(self)
-            fields.update(zip(self._names, values, strict=False))
-            for name in self._names[len(values) :]:
-                try:
-                    fields[name] = named.pop(name) if name in named else getattr(self, name)
-                except AttributeError:
-                    raise TypeError(f"{type(self).__name__} needs {name!r}") from None
-            if named or len(values) > len(self._names):
-                raise TypeError(f"{type(self).__name__} takes only {', '.join(self._names)}")
-
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: "hints.Any") -> Self:
         """Return a copy with some fields changed."""
         return type(self)(**{**vars(self), **changes})
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self.__init__(**state)  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: object = None) -> None:
         raise AttributeError(f"a {type(self).__name__} cannot be changed")
@@ -61,18 +58,27 @@ class Record(_Fields):
         return f"{type(self).__name__}({fields})"
 
 
+def _template(self: Record) -> None:
+    vars(self).update(locals())
+    del vars(self)["self"]
+
+
 class Device(Record):
-    """One device. A field that is not known is None."""
+    """One device. A field that is not known is None.
+
+    `index` is what a runtime started now would call it, or None if it is masked. `kind` is "gpu",
+    "accelerator" or "cpu", and `memory` is in bytes.
+    """
 
     backend: str
-    index: int | None = None  # as a runtime started now would number it; None if masked
-    kind: str = "gpu"  # or "accelerator", "cpu"
+    index: int | None = None
+    kind: str = "gpu"
     name: str | None = None
     uuid: str | None = None
     pci_address: str | None = None
     arch: str | None = None
     capability: tuple[int, int] | None = None
-    memory: int | None = None  # bytes
+    memory: int | None = None
     numa_node: int | None = None
 
 
@@ -80,7 +86,7 @@ class Probe(Record):
     """Whether this process can use a backend, and why."""
 
     backend: str
-    state: State
+    state: "hints.State"
     reason: str
     driver_version: str | None = None
 
@@ -91,7 +97,7 @@ class Hazard(Record):
     backend: str
     evidence: str
     certain: bool
-    origin: StackSummary | None = None
+    origin: "hints.StackSummary | None" = None
 
 
 class Sign(Record):
@@ -101,17 +107,25 @@ class Sign(Record):
     "inherited" (it started before the fork that made this process).
     """
 
-    stage: Stage
+    stage: "hints.Stage"
     evidence: str
 
 
 class Inventory(Record):
-    """What a backend found. The state is "available" exactly when a device is on offer."""
+    """What a backend found. The state is "available" exactly when a device is on offer.
 
-    state: State
+    `reason` is for people. Programs go by `cause`, by the device `node` that is refused or missing,
+    and by the `variables` that masked it. One that is not `lasting` is looked for again each time.
+    """
+
+    state: "hints.State"
     reason: str = ""
     devices: tuple[Device, ...] = ()
     driver_version: str | None = None
+    cause: "hints.Cause | None" = None
+    node: str | None = None
+    variables: tuple[str, ...] = ()
+    lasting: bool = True
 
     def showing(self, positions: Sequence[int], reason: str = "") -> Self:
         """Number the devices at `positions` from 0, in that order, and mask the others."""

@@ -16,10 +16,19 @@ AFFECTS_ANSWERS = re.compile(
 )
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("wheels") or {"torch", "pocl"} & set(item.fixturenames):
+            item.add_marker("slow")
+
+
 @pytest.hookimpl(tryfirst=True)  # before any other reason to skip
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not list(Path("/dev").glob("nvidia[0-9]*")):
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("wheels") and not importlib.util.find_spec("bitsandbytes"):
+        pytest.skip("needs the packages in .ci/wheels.txt")
 
 
 @pytest.fixture(scope="session")

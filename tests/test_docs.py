@@ -2,16 +2,14 @@
 
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
 import lazyaccel
 from lazyaccel.testing import simulate
 from support import needs
-from support.running import cli, run
+from support.running import HOME, cli, run
 
-HOME = Path(__file__).parent.parent
 PAGES = {
     page: page.read_text(encoding="utf-8")
     for page in (HOME / "README.md", *sorted(HOME.glob("docs/*.md")))

@@ -16,19 +16,24 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from hypothesis import HealthCheck, given, seed, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, seed, settings, strategies as st
 
 import lazyaccel
-from lazyaccel import _builds, _doctor, _registry
-from lazyaccel._backends.cuda import _libcuda
-from lazyaccel._backends.opencl import _icd
-from lazyaccel._host import embedded, lineage, memory, numa, process
-from lazyaccel._host.channel import Channel, ChannelError, pipe
-from lazyaccel._simulate import _format, capture
+from lazyaccel._backends import CATALOGUE
+from lazyaccel._backends.cuda import _embedded, _libcuda
+from lazyaccel._backends.opencl import _scan
+from lazyaccel._child.channel import Channel, ChannelError, pipe
+from lazyaccel._detect import builds, registry
+from lazyaccel._host import process
+from lazyaccel._tools import doctor
+from lazyaccel._tools.snapshots import _capture, _format
+from lazyaccel._workers.launch import _lineage, _numa
+from lazyaccel._workers.pool import _memory
 from lazyaccel.testing import simulate
 from support import native, needs
 from support.specimens import MACHINES, PACKAGE_FILES, lay_out, sound_answers
+
+pytestmark = pytest.mark.slow
 
 LONGER = int(os.environ.get("LAZYACCEL_TEST_FUZZ", 0))
 
@@ -90,7 +95,7 @@ def masks(uuids):
 
 
 def variables_of(name):
-    backend = _registry.get(name)
+    backend = registry.get(name)
     return backend.masks + (backend.settings if name != "opencl" else ())
 
 
@@ -102,8 +107,8 @@ def environments(name, uuids=()):
 
 
 def test_every_backend_with_files_or_masks_has_a_specimen():
-    assert {backend for backend, _ in MACHINES.values()} == set(_registry.BUILT_IN) - {"mtia"}
-    assert not _registry.get("mtia").masks
+    assert {backend for backend, _ in MACHINES.values()} == set(CATALOGUE) - {"mtia"}
+    assert not registry.get("mtia").masks
 
 
 @pytest.mark.parametrize("name", [name for name in MACHINES if variables_of(MACHINES[name][0])])
@@ -125,7 +130,7 @@ def test_any_mask_shows_distinct_real_devices(name):
         check()
         # Chance seldom hits a repeat, or the first index that is out of range.
         edges = ["0", str(len(every) - 1), str(len(every)), ""]
-        for variable, *entries in product(_registry.get(backend).masks, edges, edges):
+        for variable, *entries in product(registry.get(backend).masks, edges, edges):
             with mock.patch.dict(os.environ, {variable: ",".join(entries)}):
                 sound_answers(backend)
 
@@ -177,7 +182,7 @@ def test_any_machine_files_give_sound_answers(name):
         with simulate(snapshot, built=["cuda"], env=env):
             sound_answers(backend)
             assert lazyaccel.current() in (None, "cuda")
-            assert all(finding.problem for finding in _doctor.findings())
+            assert all(finding.problem for finding in doctor.findings())
 
     check()
 
@@ -225,9 +230,9 @@ def test_a_snapshot_is_refused_or_gives_sound_answers(name, data):
         return
     with simulate(checked):
         sound_answers(backend)
-        assert all(finding.problem for finding in _doctor.findings())
+        assert all(finding.problem for finding in doctor.findings())
         if data.draw(st.integers(0, 9)) == 9:  # It is slow.
-            assert capture.take()["platform"] == checked["platform"]
+            assert _capture.take()["platform"] == checked["platform"]
 
 
 @examples(100)
@@ -253,11 +258,11 @@ def test_any_package_file_gives_a_build(path, install):
     def check(content):
         (site / path).write_bytes(content)
         lazyaccel.refresh()
-        build = _builds.build_of(package)
-        assert set(build) <= set(_builds.possible_backends(package))
+        build = builds.build_of(package)
+        assert set(build) <= set(builds.possible_backends(package))
         assert all(version is None or version.strip("'\"") for version in build.values())
         assert lazyaccel.current(package=package) in (None, *build)
-        assert all(name.isprintable() for name in _icd._search())
+        assert all(name.isprintable() for name in _scan._search())
 
     with simulate(MACHINES["cuda"][1]):
         check()
@@ -267,7 +272,7 @@ def test_any_package_file_gives_a_build(path, install):
 @given(
     damaged_bytes("/opt/acme/libacme.so.1\n"),
     st.dictionaries(
-        st.sampled_from(_icd.VARIABLES),
+        st.sampled_from(_scan.VARIABLES),
         (st.sampled_from(["{}", "{}/acme.icd", "acme.icd"]) | WORDS).filter(can_be_a_variable),
     ),
 )
@@ -277,7 +282,7 @@ def test_any_icd_file_names_at_most_one_driver(content, env):
         env = {name: value.replace("{}", root) for name, value in env.items()}
         with mock.patch.dict(os.environ, env, LAZYACCEL_ROOT=root):
             lazyaccel.refresh()
-            drivers, stems = _icd.drivers(), _icd.loadable_stems()
+            drivers, stems = _scan.drivers(), _scan.loadable_stems()
     assert len(set(drivers)) == len(drivers)
     assert all(drivers)
     assert all(stem.endswith((".so", ".dll")) and "/" not in stem for stem in stems)
@@ -315,7 +320,7 @@ def test_any_compatibility_note_in_libcuda_gives_its_branches(tmp_path, monkeypa
 def test_embedded_text_starts_at_its_mark(content):
     with tempfile.TemporaryDirectory() as folder:
         lay_out(folder, {"library": content})
-        text = embedded.text_from(f"{folder}/library", b"MARK")
+        text = _embedded.text_from(f"{folder}/library", b"MARK")
     assert (text or "").startswith("MARK") == (b"MARK" in content)
     assert "\0" not in (text or "")
 
@@ -323,10 +328,10 @@ def test_embedded_text_starts_at_its_mark(content):
 @examples(100)
 @given(damaged("0-23,48-71,96"), st.sets(st.integers(0, 99)))
 def test_any_cpu_list_picks_among_the_allowed_cpus(text, allowed):
-    with mock.patch.object(numa.files, "read", return_value=text):
-        assert numa.cpus_on(0, allowed) <= allowed
-    with mock.patch.object(numa.files, "read", return_value=",".join(map(str, allowed))):
-        assert numa.cpus_on(0, set(range(100))) == allowed
+    with mock.patch.object(_numa.files, "read", return_value=text):
+        assert _numa.cpus_on(0, allowed) <= allowed
+    with mock.patch.object(_numa.files, "read", return_value=",".join(map(str, allowed))):
+        assert _numa.cpus_on(0, set(range(100))) == allowed
 
 
 def one_damaged(files):
@@ -356,7 +361,7 @@ def test_any_cgroup_files_give_an_amount(tmp_path, monkeypatch):
 
     def free(files):
         lay_out(tmp_path, files)
-        return memory.free_on_linux(tmp_path)
+        return _memory.free_on_linux(tmp_path)
 
     @examples(100)
     @given(one_damaged(CGROUPS))
@@ -408,8 +413,8 @@ def test_any_proc_files_give_an_answer_or_oserror(tmp_path):
 @examples(50)
 @given(damaged(PROC["stat"]), damaged("RANK=1\0A=b=c\0\0"))
 def test_any_ancestry_ends(stat, environ):
-    with mock.patch.object(lineage, "_read", lambda _, name: stat if name == "stat" else environ):
-        starts = list(lineage.starts())
+    with mock.patch.object(_lineage, "_read", lambda _, name: stat if name == "stat" else environ):
+        starts = list(_lineage.starts())
     assert len(starts) <= 64
     assert not any("=" in name for start in starts for name in start.variables)
 

@@ -28,9 +28,9 @@ def test_a_record_is_an_immutable_value(record):
 
 
 def test_a_wrong_field_is_named():
-    with pytest.raises(TypeError, match="needs 'backend'"):
+    with pytest.raises(TypeError, match=r"missing .* 'backend'"):
         Device()
-    with pytest.raises(TypeError, match="takes only"):
+    with pytest.raises(TypeError, match=r"unexpected .* 'colour'"):
         Device("cuda", colour="green")
 
 

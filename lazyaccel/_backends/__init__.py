@@ -1,12 +1,9 @@
-"""The class that every backend, built in or third party, is written against."""
+"""The class that every backend is written against, and the catalogue of the built-in ones."""
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
+from _collections_abc import Mapping
 
-    from .._host.process import Process
-    from .._records import Device, Inventory, Sign
-    from ._finding import Finding
+from .._host import hints
+from .._records import Device, Inventory, Record, Sign
 
 
 class Backend:
@@ -21,37 +18,30 @@ class Backend:
     #: The `torch.distributed` backend that suits it.
     dist_backend: str = "gloo"
     #: Packages built for it, each with the module that proves so: `{"torch": "torch_acme"}`.
-    packages: "Mapping[str, str]" = {}
+    packages: Mapping[str, str] = {}
     #: The variables that `select` reads. Answers are recomputed when one changes.
     masks: tuple[str, ...] = ()
     #: The variables that `scan` reads. It runs again when one changes.
     settings: tuple[str, ...] = ()
+    #: Whether it is chosen only with a device that is not a CPU, and never over another's mask.
+    last_resort: bool = False
 
-    # Chosen only with a device that is not a CPU, and never over another backend's mask.
-    _last_resort = False
-    # Its devices can be counted only once its framework has started it, so no scan is cached.
-    _changes_on_start = False
-    # The module that can catch the very call that starts the runtime.
-    _trap: str | None = None
-    # What doctor advises for "no-driver", "container", "permission" and "not-built".
-    _remedies: "Mapping[str, str]" = {}
-
-    def scan(self, details: bool) -> "Inventory":
+    def scan(self, details: bool) -> Inventory:
         """Find the devices that this process may use, ignoring masks. The result is cached.
 
         With `details`, also fill in the fields that are slow to learn.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define scan()")
 
-    def select(self, inventory: "Inventory") -> "Inventory":
+    def select(self, inventory: Inventory) -> Inventory:
         """Apply the masks, as they stand now, to a scan that found devices."""
         return inventory.showing(range(len(inventory.devices)))
 
-    def restrict(self, devices: "tuple[Device, ...]") -> dict[str, str]:
+    def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
         """The variables that leave only these visible devices; none if there is no mask."""
         return {}
 
-    def signs(self, process: "Process") -> "Sign | None":
+    def signs(self, process: "hints.Process") -> Sign | None:
         """What shows that the runtime has started in `process`. It runs before every fork."""
         return None
 
@@ -64,39 +54,59 @@ class Backend:
             "the framework first; init() will then run the queued callbacks."
         )
 
-    def _is_plainly_usable(self, toolkit: str | None) -> bool:
-        """A shortcut for current(): True only if a scan would find a device, with no objection."""
-        return False
-
-    def _objection(self, inventory: "Inventory", toolkit: str | None) -> str | None:
-        """Why a package built with this toolkit version cannot run on the driver that was found."""
+    def objection(self, inventory: Inventory, toolkit: str | None) -> str | None:
+        """Why a package built with this toolkit version cannot run on these devices, or None."""
         return None
 
-    def _diagnose(
-        self, inventory: "Inventory", toolkits: "Mapping[str, str | None]"
-    ) -> "Iterable[Finding]":
-        """What doctor cannot tell from the state and reason of this unmasked scan.
+    def tools(self) -> "hints.BackendTools":
+        """What doctor, verify, simulate and check-import need. No query or fork calls it."""
+        from ._tools import BackendTools
 
-        `toolkits` has each framework built for it, with its toolkit version where that is known.
-        """
-        return ()
+        return BackendTools()
 
-    def _is_integrated(self) -> bool:
-        """Whether all its hardware here, usable or not, is part of the processor."""
-        return False
 
-    def _runtime_devices(self) -> list[dict[str, str | None]] | None:
-        """Start the runtime and list its devices in its own order; None if only a framework can.
+class Vendor(Record):
+    """What is known of a built-in backend before its module is loaded, to spare most that cost."""
 
-        Each has "name", "uuid" and "pci_address". It runs only in a disposable child. It raises
-        InitError if the runtime was called and refused, and anything else if it is not there.
-        """
-        return None
+    #: The packages whose own files can show a build for it.
+    builds: tuple[str, ...] = ()
+    #: The packages that gain it from other modules, with those modules.
+    add_ons: Mapping[str, tuple[str, ...]] = {}
+    # It can have started only once a library whose name begins so is loaded, one of these modules
+    # is imported, or this variable has given its library another name.
+    libraries: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()
+    renamed_by: str = ""
 
-    def _use_runtime(self) -> bool:
-        """Start the runtime and use it, in a disposable child. It raises as `_runtime_devices`.
 
-        True means a use that must break after a bad fork, which listing devices may survive.
-        """
-        self._runtime_devices()
-        return False
+_GPU_FRAMEWORKS = ("torch", "jax", "tensorflow", "cupy", "onnxruntime", "paddle")
+
+#: By priority. Each name is a module or folder here that defines BACKEND.
+CATALOGUE = {
+    "mtia": Vendor(add_ons={"torch": ("mtia",)}, modules=("torch",)),
+    "cuda": Vendor(
+        (*_GPU_FRAMEWORKS, "mlx", "cuda-python"), libraries=("libcuda", "nvcuda", "libnvidia-ml")
+    ),
+    # Wheels bundle copies under other suffixes. Windows has HIP alone.
+    "rocm": Vendor(_GPU_FRAMEWORKS, libraries=("libhsa-runtime64", "amdhip64")),
+    "xpu": Vendor(("torch", "jax"), libraries=("libze_intel_gpu", "ze_intel_gpu")),
+    "hpu": Vendor((), {"torch": ("habana_frameworks",)}, ("libSynapse",), ("habana_frameworks",)),
+    "npu": Vendor(("onnxruntime",), {"torch": ("torch_npu",)}, ("libascendcl", "libascend_hal")),
+    "neuron": Vendor((), {"torch": ("torch_neuronx",), "jax": ("libneuronxla",)}, ("libnrt",)),
+    "tpu": Vendor(
+        add_ons={"torch": ("torch_xla", "libtpu"), "jax": ("libtpu",)},
+        libraries=("libtpu",),
+        renamed_by="TPU_LIBRARY_PATH",
+    ),
+    "mps": Vendor(("torch", "jax", "tensorflow", "mlx"), libraries=("AGXMetal",)),
+    "mlu": Vendor((), {"torch": ("torch_mlu",)}, ("libcndrv",), ("torch_mlu",)),
+    "musa": Vendor((), {"torch": ("torch_musa",)}, ("libmusa.",), ("torch_musa",)),
+    "opencl": Vendor(
+        ("pyopencl",),
+        libraries=(  # the loaders, and the drivers that can be loaded without one
+            *("libOpenCL", "OpenCL", "libnvidia-opencl", "libamdocl", "libigdrcl", "libpocl"),
+            *("libRusticlOpenCL", "libMesaOpenCL", "libintelocl"),
+            *("libCLRendererGPU", "libcldcpuengine"),
+        ),
+    ),
+}

@@ -1,16 +1,10 @@
 """What the vendors' mask grammars share, and the wording of what a mask did."""
 
-from __future__ import annotations
-
 import os
+from _collections_abc import Mapping, Sequence
 
 from .._host import files
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from .._records import Inventory
+from .._records import Device, Inventory
 
 SPACE = " \t\n\r\f\v"
 
@@ -26,10 +20,19 @@ def explain(variable: str, leaves_any: object, problem: str = "") -> str:
     return f"{quote(variable)} " + (f"is cut short: {problem}" if problem else "applies")
 
 
+def applied(
+    found: Inventory, positions: Sequence[int], problems: Mapping[str, str], reason: str = ""
+) -> Inventory:
+    """What masks leave. `problems` has each that had a say, with why it refused an entry, or ""."""
+    reason = reason or "; ".join(explain(name, positions, why) for name, why in problems.items())
+    cause = "mask-cut-short" if positions and any(problems.values()) else None
+    return found.showing(positions, reason).replace(cause=cause, variables=tuple(problems))
+
+
 def undecided(found: Inventory, variable: str, why: str) -> Inventory:
     """The answer for a mask whose effect on the real runtime is not known."""
     reason = f"the effect of {quote(variable)} is not known: {why}"
-    return found.showing((), reason).replace(state="unknown")
+    return applied(found, (), {variable: ""}, reason).replace(state="unknown")
 
 
 def not_an_index(entry: str, count: int) -> str:
@@ -60,10 +63,29 @@ def pick(found: Inventory, variable: str, ids: Sequence[int | None]) -> Inventor
     positions = {each: position for position, each in enumerate(ids)}
     missing = [each for each in wanted if each not in positions]
     if not missing:
-        return found.showing([positions[each] for each in wanted], explain(variable, True))
+        return applied(found, [positions[each] for each in wanted], {variable: ""})
     if None in positions:
         return undecided(found, variable, "the driver does not give every device's id")
     problem = f"{missing[0]} is not one of {', '.join(map(str, ids))}"
     if missing != wanted:
         return undecided(found, variable, problem)
-    return found.showing((), explain(variable, False, problem))
+    return applied(found, (), {variable: problem})
+
+
+def pick_by_position(found: Inventory, synonyms: tuple[str, ...]) -> Inventory:
+    """Like `pick`, for a mask of indices that goes by several names."""
+    present = [name for name in synonyms if name in os.environ]
+    if not present:
+        return found.showing(range(len(found.devices)))
+    if len({os.environ[name] for name in present}) > 1:
+        return undecided(found, present[0], f"{quote(present[1])} differs")
+    return pick(found, present[0], range(len(found.devices)))
+
+
+def by_position(
+    selected: Inventory, devices: tuple[Device, ...], synonyms: tuple[str, ...]
+) -> dict[str, str]:
+    """The mask of indices that leaves only `devices`: under its first name, and any that is set."""
+    positions = {device.index: position for position, device in enumerate(selected.devices)}
+    mask = ",".join(str(positions[device.index]) for device in devices)
+    return {name: mask for name in synonyms if name == synonyms[0] or name in os.environ}

@@ -1,8 +1,6 @@
 """Says why a backend has no device to offer."""
 
-from __future__ import annotations
-
-from .._host import files, pci
+from .._host import files, hints, pci
 from .._records import Inventory
 
 _RENDER_GROUP = ("/dev/kfd", "/dev/dri/")
@@ -10,12 +8,15 @@ _RENDER_GROUP = ("/dev/kfd", "/dev/dri/")
 
 def denied(node: str) -> Inventory:
     """The driver has a device, and this process cannot open its node."""
+    cause: hints.Cause
     if files.exists(node):
         group = " (the render group usually may)" if node.startswith(_RENDER_GROUP) else ""
-        return Inventory("denied", f"this process may not open {node}{group}")
-    if files.in_container():
-        return Inventory("denied", f"this container was started without {node}")
-    return Inventory("denied", f"the driver is loaded, but there is no {node}")
+        reason, cause = f"this process may not open {node}{group}", "permission"
+    elif files.in_container():
+        reason, cause = f"this container was started without {node}", "container"
+    else:
+        reason, cause = f"the driver is loaded, but there is no {node}", "no-node"
+    return Inventory("denied", reason, cause=cause, node=node)
 
 
 def unusable(what: str, cards: list[str], drivers: tuple[str, ...], node: str) -> Inventory:

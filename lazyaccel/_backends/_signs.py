@@ -1,21 +1,14 @@
 """Signs that several vendors share: an open device node, and the flags that torch keeps."""
 
-from __future__ import annotations
+from _collections_abc import Callable
 
-from .._host import files
+from .._host.process import Process
 from .._records import Sign
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from .._host.process import Process
 
 
 def open_nodes(process: Process) -> set[str]:
-    """What the descriptors point to. A simulated machine's nodes go by their usual names."""
-    root = files.root().rstrip("/")
-    return {path.removeprefix(root) for path in process.open_files()}
+    """The open device nodes, by their usual names even where /dev is mounted elsewhere."""
+    return {path[path.rindex("/dev/") :] for path in process.open_files() if "/dev/" in path}
 
 
 def open_node(process: Process, *prefixes: str) -> str | None:

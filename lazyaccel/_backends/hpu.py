@@ -1,18 +1,14 @@
 """Intel Gaudi. Its masks hold module ids, which are not the devices' indices."""
 
-from __future__ import annotations
-
 import os
 
-from .._host import files, no_fork, pci
-from .._records import Device, Inventory
-from . import Backend, _masks, _missing, _signs
+from .._host import files, hints, pci
+from .._host.process import Process
+from .._records import Device, Inventory, Sign
+from . import CATALOGUE, Backend, _masks, _missing, _signs
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .._host.process import Process
-    from .._records import Sign
-
+# Sources: HabanaAI/habana-container-runtime (discover.go) for the files, and
+# HabanaAI/gaudi-pytorch-bridge (device.cpp) for the masks.
 # HABANA_VISIBLE_DEVICES is not one of them: the container runtime has already applied it.
 _MODULES, _ONE_MODULE = "HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"
 _VENDOR = 0x1DA3  # Intel's NPUs and others share the accel class.
@@ -28,11 +24,6 @@ class Hpu(Backend):
     name = "hpu"
     dist_backend = "hccl"
     masks = (_MODULES, _ONE_MODULE)
-    _remedies = {
-        "no-driver": "Install the habanalabs driver from Intel's Gaudi software.",
-        "container": "Start the container with `--runtime=habana -e HABANA_VISIBLE_DEVICES=all`.",
-        "not-built": "Install Intel's Gaudi bridge for torch, habana_frameworks.",
-    }
 
     def scan(self, details: bool) -> Inventory:
         nodes = _nodes()
@@ -44,7 +35,7 @@ class Hpu(Backend):
             return _missing.denied(next(iter(nodes.values())))
         ids = tuple(files.read_int(f"{folder}/module_id") for folder in usable)
         version = files.read("/sys/module/habanalabs/version") or None
-        return Modules("available", "", tuple(map(_describe, usable)), version, ids)
+        return Modules("available", "", tuple(map(_describe, usable)), version, ids=ids)
 
     def select(self, inventory: Inventory) -> Inventory:
         assert isinstance(inventory, Modules)
@@ -61,17 +52,25 @@ class Hpu(Backend):
         }
         ids = [by_index[device.index] for device in devices]
         if None in ids:
-            with no_fork:
-                from .._errors import LazyAccelError
+            from .._errors import LazyAccelError
+
             raise LazyAccelError("a Gaudi is chosen by its module id, and the driver gives none")
         mask = ",".join(map(str, ids))
         # The bridge would otherwise look for this rank's entry in a list of one.
         return {_MODULES: mask, _ONE_MODULE: mask} if len(ids) == 1 else {_MODULES: mask}
 
     def signs(self, process: Process) -> Sign | None:
-        return _signs.holding(process, ("libSynapse",), _open_device) or _signs.initialized(
-            process, "habana_frameworks.torch.hpu"
-        )
+        return _signs.holding(
+            process, CATALOGUE["hpu"].libraries, _open_device
+        ) or _signs.initialized(process, "habana_frameworks.torch.hpu")
+
+    def tools(self) -> "hints.BackendTools":
+        remedies = {
+            "no-driver": "Install the habanalabs driver from Intel's Gaudi software.",
+            "container": "Start it with `--runtime=habana -e HABANA_VISIBLE_DEVICES=all`.",
+            "not-built": "Install Intel's Gaudi bridge for torch, habana_frameworks.",
+        }
+        return super().tools().replace(remedies=remedies, model=_model)
 
 
 def _nodes() -> dict[str, str]:
@@ -105,6 +104,15 @@ def _describe(folder: str) -> Device:
 
 def _open_device(process: Process) -> str | None:
     return _signs.open_node(process, *_LAYOUTS.values())
+
+
+def _model(model: "hints.Model", count: int) -> None:
+    for minor, address in enumerate(
+        model.cards(count, 0x1DA3, 0x1020, model.ACCELERATOR, "habanalabs")
+    ):
+        model.nodes(f"accel/accel{minor}", f"accel/accel_controlD{minor}")
+        model.link(f"sys/class/accel/accel{minor}/device", model.pci(address))
+        model.write(model.pci(address), module_id=minor, device_type="GAUDI2", pci_addr=address)
 
 
 BACKEND = Hpu()

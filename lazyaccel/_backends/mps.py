@@ -1,36 +1,27 @@
 """Apple's GPU, through Metal. It shows in no file, and has no mask."""
 
-from __future__ import annotations
-
 import os
 import sys
 
-from .._host import files, no_fork
+from .._host import files, hints
+from .._host.process import Process
 from .._records import Device, Inventory, Sign
 from . import Backend, _signs
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from .._host.process import Process
-
 _OLDEST_DARWIN = [21, 4]  # macOS 12.3
+_SHAPES = {"mps.kernel": str, "mps.chip": [(str, type(None)), (int, type(None))]}
 _FRAMEWORKS = ("torch", "mlx.core", "jax", "tensorflow")
 
 
 class Mps(Backend):
     name = "mps"
-    _remedies = {
-        "not-built": "Install an arm64 Python, and your framework's arm64 build in it.",
-    }
 
     def scan(self, details: bool) -> Inventory:
         if files.platform() != "darwin":
             return Inventory("absent", "this machine is not a Mac")
         # Darwin Kernel Version 23.4.0: Fri Mar 15 ...; root:xnu-.../RELEASE_ARM64_T6000
         # Unlike the machine's name, it tells the truth under Rosetta.
-        kernel = files.machine().recall("facts", "mps.kernel", _kernel)
+        kernel = files.fact("mps.kernel", _kernel)
         if "ARM64" not in kernel:
             return Inventory("unknown", "only Metal itself can tell whether an Intel Mac has a GPU")
         if "VMAPPLE" in kernel:
@@ -38,9 +29,7 @@ class Mps(Backend):
         release = kernel.partition("Version ")[2].split(".")[:2]
         if [files.number(part) or 0 for part in release] < _OLDEST_DARWIN:
             return Inventory("no-driver", "MPS needs macOS 12.3 or later")
-        name, memory = (
-            files.machine().recall("facts", "mps.chip", _chip) if details else (None, None)
-        )
+        name, memory = files.fact("mps.chip", _chip) if details else (None, None)
         return Inventory("available", "", (Device("mps", name=name, memory=memory),))
 
     def signs(self, process: Process) -> Sign | None:
@@ -53,6 +42,12 @@ class Mps(Backend):
             return Sign("started", "Metal has loaded the GPU's driver.")
         return Sign("uncertain", "Metal has loaded the GPU's driver, perhaps only to draw.")
 
+    def tools(self) -> "hints.BackendTools":
+        remedies = {
+            "not-built": "Install an arm64 Python, and your framework's arm64 build in it.",
+        }
+        return super().tools().replace(remedies=remedies, model=_model, shapes=_SHAPES)
+
 
 def _kernel() -> str:
     if sys.platform == "win32":
@@ -60,11 +55,21 @@ def _kernel() -> str:
     return os.uname().version
 
 
-def _chip() -> list[Any]:
+def _chip() -> "list[hints.Any]":
     """The processor's name, and the memory that it shares with its GPU."""
-    with no_fork:
-        from .._host import sysctl
+    from .._host import sysctl
+
     return [sysctl.text("machdep.cpu.brand_string"), sysctl.number("hw.memsize")]
+
+
+def _model(model: "hints.Model", count: int) -> None:
+    if count > 1:
+        raise ValueError(f"mps cannot be {count}: a Mac has one GPU")
+    model.snapshot["platform"] = "darwin"
+    model.snapshot["facts"] |= {
+        "mps.kernel": "Darwin Kernel Version 24.1.0: root:xnu/RELEASE_ARM64_T8112",
+        "mps.chip": ["Apple M2", 16 << 30],
+    }
 
 
 BACKEND = Mps()

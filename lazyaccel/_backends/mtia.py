@@ -1,20 +1,13 @@
 """Meta's MTIA. Nothing about its driver is public, so only torch can say what is there."""
 
-from __future__ import annotations
-
-from .._host import conclusions, packages
+from .._host import packages
 from .._host.process import Process
-from .._records import Device, Inventory
+from .._records import Device, Inventory, Sign
 from . import Backend, _signs
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .._records import Sign
 
 
 class Mtia(Backend):
     name = "mtia"
-    _changes_on_start = True
 
     def scan(self, details: bool) -> Inventory:
         process = Process()
@@ -24,10 +17,8 @@ class Mtia(Backend):
             devices = (Device("mtia", kind="accelerator"),) * count
             return Inventory("available", "", devices) if count else _NO_DEVICE
         if sign is not None or packages.is_installed("mtia"):
-            conclusions.clear()  # current() must look again, in case torch has started it.
-            return Inventory(
-                "unknown", "MTIA devices can be counted only once torch has started it"
-            )
+            reason = "MTIA devices can be counted only once torch has started it"
+            return Inventory("unknown", reason, lasting=False)
         return Inventory("absent", "the MTIA runtime is not installed")
 
     def signs(self, process: Process) -> Sign | None:

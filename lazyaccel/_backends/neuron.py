@@ -1,22 +1,17 @@
 """AWS Inferentia and Trainium. A device is a logical NeuronCore, which is what the mask counts."""
 
-from __future__ import annotations
-
 import os
 
-from .._host import files, no_fork, pci
-from .._records import Device, Inventory
-from . import Backend, _masks, _missing, _signs
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .._host.process import Process
-    from .._records import Sign
+from .._host import files, hints, pci
+from .._host.process import Process
+from .._records import Device, Inventory, Sign
+from . import CATALOGUE, Backend, _masks, _missing, _signs
 
 _CORES, _HOW_MANY = "NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES"
 _GROUPING = "NEURON_LOGICAL_NC_CONFIG"
 _SYSFS = "/sys/devices/virtual/neuron_device"  # It has no link to the PCI device.
 _VENDOR = 0x1D0F  # Amazon's network cards and disks have it too.
+# Source: aws-neuron/aws-neuron-driver, neuron_device.h and address_map.h.
 _MODELS: dict[int | None, str] = {
     **dict.fromkeys(range(0x7064, 0x7068), "Inferentia"),
     0x7164: "Trainium1",
@@ -38,11 +33,6 @@ class Neuron(Backend):
     dist_backend = "xla"
     masks = (_CORES, _HOW_MANY)
     settings = (_GROUPING,)
-    _remedies = {
-        "no-driver": "Install the aws-neuronx-dkms driver.",
-        "container": "Start the container with `--device /dev/neuron0`, and so on for each chip.",
-        "not-built": "Install torch-neuronx or jax-neuronx from the AWS Neuron SDK.",
-    }
 
     def scan(self, details: bool) -> Inventory:
         chips = files.numbered("/dev", "neuron")
@@ -59,7 +49,9 @@ class Neuron(Backend):
                 return Inventory("unknown", _why_uncounted(chip, name))
             devices += [Device("neuron", kind="accelerator", name=name)] * count
         version = files.read("/sys/module/neuron/version") or None
-        return Cores("available", "", tuple(devices), version, usable[-1] == len(usable) - 1)
+        return Cores(
+            "available", "", tuple(devices), version, starts_at_zero=usable[-1] == len(usable) - 1
+        )
 
     def select(self, inventory: Inventory) -> Inventory:
         assert isinstance(inventory, Cores)
@@ -78,11 +70,11 @@ class Neuron(Backend):
         else:
             return super().select(inventory)
         if cores.stop <= total:
-            return inventory.showing(cores, _masks.explain(variable, True))
+            return _masks.applied(inventory, cores, {variable: ""})
         problem = f"there are only {total} cores"
         if cores.start < total:
             return _masks.undecided(inventory, variable, problem)
-        return inventory.showing((), _masks.explain(variable, False, problem))
+        return _masks.applied(inventory, (), {variable: problem})
 
     def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
         found, mask = self.scan(False), parse_cores(os.environ.get(_CORES, ""))
@@ -90,17 +82,30 @@ class Neuron(Backend):
             return {_HOW_MANY: str(len(devices))}  # The runtime then takes that many free cores.
         cores = sorted((mask.start if mask else 0) + (device.index or 0) for device in devices)
         if cores[-1] - cores[0] >= len(cores):
-            with no_fork:
-                from .._errors import LazyAccelError
+            from .._errors import LazyAccelError
+
             raise LazyAccelError(f"a process's NeuronCores must be consecutive, unlike {cores}")
         return {_CORES: f"{cores[0]}-{cores[-1]}" if len(cores) > 1 else str(cores[0])}
 
     def signs(self, process: Process) -> Sign | None:
-        return _signs.holding(process, ("libnrt",), _open_chip)
+        return _signs.holding(process, CATALOGUE["neuron"].libraries, _open_chip)
+
+    def tools(self) -> "hints.BackendTools":
+        remedies = {
+            "no-driver": "Install the aws-neuronx-dkms driver.",
+            "container": "Start it with `--device /dev/neuron0`, and so on for each chip.",
+            "not-built": "Install torch-neuronx or jax-neuronx from the AWS Neuron SDK.",
+        }
+        return (
+            super().tools().replace(remedies=remedies, model=_model, inert_settings=self.settings)
+        )
 
 
 def parse_cores(mask: str) -> range | None:
-    """Read "3", "3-6", "3,4,5,6" or "3-5,6". None unless the cores form one rising run."""
+    """Read "3", "3-6", "3,4,5,6" or "3-5,6". None unless the cores form one rising run.
+
+    Source: aws-neuron/aws-neuron-sdk, nrt-developer-guide.rst.
+    """
     run = None
     for entry in mask.split(","):
         low, dash, high = entry.strip(_masks.SPACE).partition("-")
@@ -135,6 +140,15 @@ def _why_uncounted(chip: int, name: str | None) -> str:
 
 def _open_chip(process: Process) -> str | None:
     return _signs.open_node(process, "/dev/neuron")
+
+
+def _model(model: "hints.Model", count: int) -> None:
+    if count % 2:
+        raise ValueError(f"neuron counts cores, and a chip has two: {count} must be even")
+    for chip, _ in enumerate(model.cards(count // 2, 0x1D0F, 0x7264, 0x088000, "neuron-driver")):
+        model.nodes(f"neuron{chip}")
+        folder = f"sys/devices/virtual/neuron_device/neuron{chip}/info/architecture"
+        model.write(folder, device_name="Inferentia2")
 
 
 BACKEND = Neuron()

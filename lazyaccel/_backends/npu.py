@@ -1,22 +1,18 @@
 """Huawei Ascend. Its mask counts the devices that are present, not the N of /dev/davinciN."""
 
-from __future__ import annotations
-
 import os
 
-from .._host import files, pci
+from .._host import files, hints, pci
+from .._host.process import Process
 from .._records import Device, Inventory, Sign
-from . import Backend, _masks, _missing, _signs
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .._host.process import Process
+from . import CATALOGUE, Backend, _masks, _missing, _signs
 
 # ASCEND_VISIBLE_DEVICES is not a mask here: the container runtime has already applied it.
 _MASK = "ASCEND_RT_VISIBLE_DEVICES"
 _NODE, _MANAGER = "/dev/davinci", "/dev/davinci_manager"
-_LIBRARIES = ("libascendcl", "libascend_hal")
+_LIBRARIES = CATALOGUE["npu"].libraries
 _VENDOR = 0x19E5  # Huawei's network cards and bridges have it too.
+# The ids are from users' public scripts. Huawei documents none.
 _MODELS: dict[int | None, str | None] = {
     **dict.fromkeys((0xD100, 0xD500, 0xD801)),
     0xD802: "Ascend 910B",
@@ -28,11 +24,6 @@ class Npu(Backend):
     name = "npu"
     dist_backend = "hccl"
     masks = (_MASK,)
-    _remedies = {
-        "no-driver": "Install Huawei's Ascend driver and firmware.",
-        "container": "Start the container with the Ascend runtime and ASCEND_VISIBLE_DEVICES.",
-        "not-built": "Install torch-npu, in the version that matches torch.",
-    }
 
     def scan(self, details: bool) -> Inventory:
         nodes = [f"{_NODE}{minor}" for minor in files.numbered("/dev", "davinci")]
@@ -51,12 +42,11 @@ class Npu(Backend):
         if _MASK not in os.environ:
             return super().select(inventory)
         positions, problem = parse_mask(os.environ[_MASK], len(inventory.devices))
-        return inventory.showing(positions, _masks.explain(_MASK, positions, problem))
+        return _masks.applied(inventory, positions, {_MASK: problem})
 
     def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
-        found = self.select(self.scan(False)).devices
-        wanted = {device.index for device in devices}
-        return {_MASK: ",".join(str(n) for n, each in enumerate(found) if each.index in wanted)}
+        rising = tuple(sorted(devices, key=lambda device: device.index or 0))
+        return _masks.by_position(self.select(self.scan(False)), rising, self.masks)
 
     def signs(self, process: Process) -> Sign | None:
         if not process.libraries(*_LIBRARIES):
@@ -70,9 +60,20 @@ class Npu(Backend):
             return Sign("uncertain", f"{_MANAGER} is open, perhaps only to count the devices.")
         return sign
 
+    def tools(self) -> "hints.BackendTools":
+        remedies = {
+            "no-driver": "Install Huawei's Ascend driver and firmware.",
+            "container": "Start the container with the Ascend runtime and ASCEND_VISIBLE_DEVICES.",
+            "not-built": "Install torch-npu, in the version that matches torch.",
+        }
+        return super().tools().replace(remedies=remedies, model=_model)
+
 
 def parse_mask(mask: str, count: int) -> tuple[list[int], str]:
-    """The chosen positions, and why the list was cut short or voided."""
+    """The chosen positions, and why the list was cut short or voided.
+
+    Source: `_parse_visible_devices` in Ascend/pytorch, torch_npu/npu/__init__.py.
+    """
     ids, problem = [], ""
     for entry in mask.removesuffix(",").split(",") if mask else ():
         rest = entry.lstrip("0123456789")
@@ -94,6 +95,11 @@ def _cards() -> list[str]:
 
 def _open_device(process: Process) -> str | None:
     return _signs.open_node(process, _NODE)
+
+
+def _model(model: "hints.Model", count: int) -> None:
+    model.cards(count, 0x19E5, 0xD802, model.ACCELERATOR, "devdrv_device_driver")
+    model.nodes("davinci_manager", *(f"davinci{minor}" for minor in range(count)))
 
 
 BACKEND = Npu()

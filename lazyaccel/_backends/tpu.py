@@ -1,21 +1,16 @@
 """Google TPUs. A device is a chip, which is what the mask counts."""
 
-from __future__ import annotations
-
 import os
 
-from .._host import files, no_fork, pci
-from .._records import Device, Inventory
+from .._host import files, hints, pci
+from .._host.process import Process
+from .._records import Device, Inventory, Sign
 from . import Backend, _masks, _missing, _signs
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .._host.process import Process
-    from .._records import Sign
-
-_CHIPS, _OLDER_MASK = "TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"
 _VENDOR = 0x1AE0  # Google's network cards and disks have it too.
 # Each PCI id's generation, and its memory in GiB. v2 and v3 differ only in the subsystem id.
+# Sources: tpu_info/device.py in AI-Hypercomputer/cloud-accelerator-diagnostics, and
+# jax/_src/hardware_utils.py in jax-ml/jax.
 _MODELS: dict[int | None, tuple[str | None, int | None]] = {
     0x0027: (None, None),
     0x0056: (None, None),
@@ -37,12 +32,7 @@ class Tpu(Backend):
     name = "tpu"
     device_type = "xla"
     dist_backend = "xla"
-    masks = (_CHIPS, _OLDER_MASK)
-    _remedies = {
-        "no-driver": "Use a TPU VM image, which comes with the driver.",
-        "container": "Start the container with each /dev/vfio/* or /dev/accel* as a `--device`.",
-        "not-built": "Install jax[tpu], or torch_xla[tpu].",
-    }
+    masks = ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES")
 
     def scan(self, details: bool) -> Inventory:
         functions = _functions()
@@ -58,22 +48,16 @@ class Tpu(Backend):
         return Inventory("available", "", tuple(map(_describe, chips.values())))
 
     def select(self, inventory: Inventory) -> Inventory:
-        present = [name for name in self.masks if name in os.environ]
-        if not present:
-            return super().select(inventory)
-        if len({os.environ[name] for name in present}) > 1:
-            return _masks.undecided(inventory, _CHIPS, f"{_masks.quote(_OLDER_MASK)} differs")
-        return _masks.pick(inventory, present[0], range(len(inventory.devices)))
+        return _masks.pick_by_position(inventory, self.masks)
 
     def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
-        addresses = [chip.pci_address for chip in self.scan(False).devices]
-        mask = ",".join(str(addresses.index(device.pci_address)) for device in devices)
-        variables = {name: mask for name in self.masks if name == _CHIPS or name in os.environ}
-        if len(devices) == len(addresses):  # The host may be one of many, which its bounds say.
+        found = self.select(self.scan(False))
+        variables = _masks.by_position(found, devices, self.masks)
+        if len(devices) == len(found.devices):  # The host may be one of many, which its bounds say.
             return variables
         if len(devices) not in _BOUNDS:
-            with no_fork:
-                from .._errors import LazyAccelError
+            from .._errors import LazyAccelError
+
             raise LazyAccelError(f"a process can use 1, 2, 4 or 8 TPU chips, not {len(devices)}")
         # Without bounds, libtpu waits for the chips that it was not given.
         for unit in ("PROCESS", "HOST"):
@@ -84,6 +68,14 @@ class Tpu(Backend):
     def signs(self, process: Process) -> Sign | None:
         renamed = os.path.basename(os.environ.get("TPU_LIBRARY_PATH", ""))
         return _signs.holding(process, ("libtpu", renamed or "libtpu"), _open_chip)
+
+    def tools(self) -> "hints.BackendTools":
+        remedies = {
+            "no-driver": "Use a TPU VM image, which comes with the driver.",
+            "container": "Start it with each /dev/vfio/* or /dev/accel* as a `--device`.",
+            "not-built": "Install jax[tpu], or torch_xla[tpu].",
+        }
+        return super().tools().replace(remedies=remedies, model=_model)
 
 
 def _functions() -> list[str]:
@@ -127,6 +119,12 @@ def _open_chip(process: Process) -> str | None:
         return _signs.open_node(process, "/dev/accel")
     # Any device that is passed through has a vfio group.
     return min(_signs.open_nodes(process).intersection(_nodes(_functions()).values()), default=None)
+
+
+def _model(model: "hints.Model", count: int) -> None:
+    for group, address in enumerate(model.cards(count, 0x1AE0, 0x0063, 0xFF0000, "vfio-pci")):
+        model.nodes("vfio/vfio", f"vfio/{group}")
+        model.link(f"{model.pci(address)}/iommu_group", f"sys/kernel/iommu_groups/{group}")
 
 
 BACKEND = Tpu()

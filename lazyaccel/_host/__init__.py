@@ -1,149 +1,208 @@
-"""The only code that touches the outside: files, this process and child processes.
+"""Reads this machine and this process.
 
-Here is the state that all of it shares, and that a fork must leave in order: the cache of what
-the machine said, and the `no_fork` lock. They share a file because each module on the
-import path costs about 0.2 ms.
+Here is the state that everything shares, and that a fork must leave in order. It is one file
+because `import lazyaccel` loads it, and each module costs about 0.2 ms.
 """
 
 import os
+import sys
+from _collections_abc import Callable, Hashable, Iterable
 from _thread import RLock, get_ident
+
+#: What lazyaccel is imported as, which is another name in a vendored copy.
+PACKAGE = __name__.rpartition(".")[0]
+PLUGINS = "lazyaccel_plugins"
+ROOT_VARIABLE = "LAZYACCEL_ROOT"
+_PATIENCE = 5.0  # seconds
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Hashable, Iterable
-    from typing import Any, TypeVar
+    from typing import TypeVar
 
-    Function = TypeVar("Function", bound=Callable[..., Any])
+    from .. import _hints
 
-ROOT_VARIABLE = "LAZYACCEL_ROOT"
+    hints = _hints
+    Function = TypeVar("Function", bound=Callable[..., object])
+else:
 
-_values: "dict[Hashable, Any]" = {}
-_locks: "dict[Hashable, RLock]" = {}
+    class _Hints:
+        def __getattr__(self, name):
+            return getattr(load("_hints"), name)
 
-# Conclusions drawn from the cached values and from variables; see Watch.
-conclusions: "dict[Hashable, Watch]" = {}
-# The processes, of this one and its ancestors, that could not be looked at before their last fork.
+    hints = _Hints()
+
+#: Held around work that a forked child must not inherit half done. Never hold it while waiting.
+no_fork = RLock()
+#: The processes, of this one and its ancestors, that could not be looked at before their last fork.
 blind_forks: set[int] = set()
+#: The threads that are about to fork, and so must wait for no other.
+forking: set[int] = set()
+#: The threads that are reading fork signs, for which LAZYACCEL_ROOT does not exist.
+on_real_machine: set[int] = set()
+
+_values: "dict[Hashable, hints.Any]" = {}
+_locks: dict[Hashable, RLock] = {}
+_conclusions: "dict[Hashable, _Conclusion]" = {}
+_watched = {ROOT_VARIABLE}
+_in_child: list[Callable[[], object]] = [_locks.clear, forking.clear, on_real_machine.clear]
 
 
 class VariableError(ValueError):
     """One of lazyaccel's own variables makes no sense. No backend is to blame for that."""
 
 
+def load(module: str) -> "hints.Any":
+    """Import one of lazyaccel's modules, whose name is given without the package's."""
+    return __import__(module, globals(), fromlist=["__name__"], level=2)
+
+
+def export_lazily(
+    namespace: dict[str, object], table: dict[str, str]
+) -> tuple[list[str], Callable[[str], object], Callable[[], list[str]]]:
+    """A package's `__all__`, `__getattr__` and `__dir__`, given the names in each module."""
+    homes = {name: module for module, names in table.items() for name in names.split()}
+
+    def get(name: str) -> object:
+        if name not in homes:
+            raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
+        module = __import__(homes[name], globals(), fromlist=[name], level=2)
+        return namespace.setdefault(name, getattr(module, name))
+
+    return sorted(homes), get, lambda: sorted(homes)
+
+
+def root() -> str:
+    """The folder that stands for `/`, or "" on the real machine."""
+    return "" if get_ident() in on_real_machine else os.environ.get(ROOT_VARIABLE, "")
+
+
 def cached(function: "Function") -> "Function":
-    """Run `function` once for each machine root and set of arguments, even across threads."""
+    """Keep what `function` reads, for each machine and set of arguments, until `refresh()`."""
 
-    def lookup(*arguments: "Hashable") -> "Any":
-        key = (function, os.environ.get(ROOT_VARIABLE), arguments)
-        with RLock() if no_fork.is_forking() else _locks.setdefault(key, RLock()):
-            values = _values  # A clear_cache() meanwhile must not keep what was read before it.
-            if key not in values:
-                values[key] = function(*arguments)
-            return values[key]
+    def lookup(*arguments: Hashable) -> object:
+        # A clear_cache() meanwhile must not keep what was read before it.
+        key, values = (function, root(), arguments), _values
+        return values[key] if key in values else values.setdefault(key, function(*arguments))
 
-    lookup.__doc__ = function.__doc__
     return lookup  # type: ignore[return-value]
 
 
+def once(function: "Function") -> "Function":
+    """Like `cached`, for what may start a child: other threads wait for the first one's result."""
+    remembered = cached(function)
+
+    def lookup(*arguments: Hashable) -> object:
+        with _locks.setdefault((function, arguments), RLock()):
+            return remembered(*arguments)
+
+    return lookup  # type: ignore[return-value]
+
+
+def concluded(function: "Function") -> "Function":
+    """Keep an answer that rests on masks, for as long as no watched variable changes."""
+
+    def lookup(*arguments: Hashable) -> object:
+        try:
+            kept = _conclusions[function, arguments]
+            if os.environ is kept.settled_in and kept.lacks(kept.unset) and kept.then <= kept.now:
+                return kept.value
+        except KeyError:
+            pass
+        except TypeError:  # An argument cannot be hashed, and the function has a better error.
+            return function(*arguments)
+        if get_ident() in on_real_machine:
+            return function(*arguments)
+        # Stored first, so that whatever forgets the conclusions meanwhile discards it.
+        kept = _conclusions[function, arguments] = _Conclusion()
+        return kept.settle(lambda: function(*arguments))
+
+    return lookup  # type: ignore[return-value]
+
+
+def watch_variables(names: Iterable[str]) -> None:
+    """From now on, conclusions rest on these variables too."""
+    _watched.update(names)
+    _conclusions.clear()
+
+
+def forget_conclusions() -> None:
+    """Also those being drawn: call it on meeting something that may change by itself."""
+    _conclusions.clear()
+
+
 def clear_cache() -> None:
-    """Forget everything."""
     global _values
     _values = {}
-    conclusions.clear()
+    _conclusions.clear()
 
 
-class Watch:
-    """A conclusion, with the variables that it rests on."""
+class _Conclusion:
+    settled_in: object = None
 
-    value: "Any" = None
-
-    def __init__(self) -> None:
+    def settle(self, conclude: Callable[[], object]) -> object:
         # A miss in os.environ raises and catches twice, which costs more than all the rest of a
-        # warm query. Its backing dict is read instead, where there is one.
-        self._environ = os.environ
-        self._backing = backing = getattr(os.environ, "_data", os.environ)
-        self._unset: list[Any] = []
-        self._set: dict[Any, Any] = {}
-        self._settled_in: object = None
-        # Live views, so that checking runs no Python loop.
-        self._lacks = backing.keys().isdisjoint
-        self._now, self._then = backing.items(), self._set.items()
-        self.add([ROOT_VARIABLE])
-
-    def add(self, variables: "Iterable[str]") -> None:
-        """Note the present values. Call it before reading them, so that no change is missed."""
-        for name in variables:
-            key = name if self._backing is self._environ else self._environ.encodekey(name)
-            if (value := self._backing.get(key)) is None:
-                self._unset.append(key)
-            else:
-                self._set.setdefault(key, value)
-
-    def settle(self, value: "Any") -> None:
-        self.value = value
-        self._settled_in = self._environ
-
-    def holds(self) -> bool:
-        """Whether the value is there and every variable is as it was."""
-        return (
-            os.environ is self._settled_in and self._lacks(self._unset) and self._then <= self._now
-        )
+        # warm query. So live views of its backing dict are kept, and checking runs no Python loop.
+        environ = os.environ
+        backing = getattr(environ, "_data", environ)
+        keys = tuple(_watched) if backing is environ else map(environ.encodekey, tuple(_watched))
+        values = {key: backing.get(key) for key in keys}
+        self.unset = [key for key, value in values.items() if value is None]
+        self.then = {key: value for key, value in values.items() if value is not None}.items()
+        self.now, self.lacks = backing.items(), backing.keys().isdisjoint
+        self.value = conclude()
+        self.settled_in = environ
+        return self.value
 
 
-class _ForkLock:
-    """Held around work that a forked child must not inherit half done.
+def after_fork(callback: "Function") -> "Function":
+    """Call this in each forked child."""
+    _in_child.append(callback)
+    return callback
 
-    That is above all a late import: a child that inherits a module's import lock from another
-    thread waits for it for ever. Never hold it around a user's code, or while waiting.
 
-    A thread that is about to fork waits for nothing without bound. Other libraries' fork hooks
-    have by then taken their locks, such as logging's, and the holder of this one may need those.
+def begin_fork() -> None:
+    forking.add(get_ident())
+
+
+def hold_for_fork() -> None:
+    forking.discard(get_ident())
+    # Other libraries' hooks have taken their locks by now, and the holder may be waiting for one.
+    no_fork.acquire(timeout=_PATIENCE)
+
+
+def end_fork() -> None:
+    try:
+        no_fork.release()
+    except RuntimeError:  # It was not had in time.
+        pass
+
+
+def reset_in_child() -> None:
+    no_fork._at_fork_reinit()  # type: ignore[attr-defined]
+    _abandon_imports()
+    for callback in _in_child:
+        callback()
+
+
+def _abandon_imports() -> None:
+    """Undo the imports of the threads that a fork left behind, or they would be waited for.
+
+    This is what makes a late `import` safe anywhere in lazyaccel, so it covers all that we import.
     """
-
-    PATIENCE = 5.0  # seconds
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._lock = RLock()
-        self._patience: dict[int, float] = {}  # of each thread that is about to fork
-
-    # `with` gets the lock's own methods: Ctrl-C could strike in ours, and leave it held for ever.
-    @property
-    def __enter__(self) -> "Callable[[], object]":
-        return self._acquire_in_time if self.is_forking() else self._lock.__enter__
-
-    @property
-    def __exit__(self) -> "Callable[..., None]":
-        return self._lock.__exit__
-
-    def is_forking(self) -> bool:
-        return get_ident() in self._patience
-
-    def begin_fork(self) -> None:
-        self._patience[get_ident()] = self.PATIENCE
-
-    def hold(self) -> None:
-        self._lock.acquire(timeout=self._patience.pop(get_ident(), self.PATIENCE))
-
-    def _acquire_in_time(self) -> None:
-        if not self._lock.acquire(timeout=self._patience[get_ident()]):
-            self._patience[get_ident()] = 0
-            raise TimeoutError("another thread is stuck in an import")
-
-    def let_go(self) -> None:
-        try:
-            self._lock.release()
-        except RuntimeError:  # hold() gave up
-            pass
+    locks = sys.modules["_frozen_importlib"]._module_locks
+    for name, reference in list(locks.items()):
+        if may_import(name) and (lock := reference()) is not None and lock.owner != get_ident():
+            del locks[name]
+            if is_being_imported(name):
+                for each in [each for each in sys.modules if f"{each}.".startswith(f"{name}.")]:
+                    del sys.modules[each]
 
 
-no_fork = _ForkLock()
+def may_import(module: str) -> bool:
+    """Whether a query might: a module of ours, of a plugin or of the standard library."""
+    is_ours = f"{module}.".startswith((f"{PACKAGE}.", f"{PLUGINS}."))
+    return is_ours or module.partition(".")[0] in sys.stdlib_module_names
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=no_fork.hold, after_in_parent=no_fork.let_go, after_in_child=no_fork.reset
-    )
-    # The threads that held these locks do not exist in the child.
-    os.register_at_fork(after_in_child=_locks.clear)
+
+def is_being_imported(module: str) -> bool:
+    return getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False)

@@ -1,22 +1,17 @@
-"""Reads the machine's /proc/driver, /sys, /dev and /etc, under LAZYACCEL_ROOT when it is set.
+"""Reads the machine's /proc/driver, /sys, /dev and /etc, so that a snapshot holds what was read.
 
 A file that is missing or unreadable is an answer. Running out of descriptors or memory is not:
 that raises OSError, so that nobody caches "no GPU" because of it. No device node is ever opened.
-
-A root that holds a RECORDING is answered from that one file instead; see `replay`.
 """
 
 import os
 import sys
+from _collections_abc import Callable
 
-from . import ROOT_VARIABLE, no_fork
+from . import hints, root
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import TypeVar
-
-    Value = TypeVar("Value")
+#: The part that plugins may rely on.
+__all__ = ["can_use", "exists", "fact", "link_name", "names", "numbered", "read", "read_int"]
 
 RECORDING = "lazyaccel-recording.json"
 _OUT_OF_RESOURCES = (12, 23, 24)  # ENOMEM, ENFILE and EMFILE, on every platform
@@ -56,7 +51,9 @@ class Machine:
     def can_use(self, node: str) -> bool:
         return os.access(self.top + node, os.R_OK | os.W_OK)
 
-    def recall(self, section: str, name: str, find_out: "Callable[[], Value]") -> "Value":
+    def recall(
+        self, section: str, name: str, find_out: "Callable[[], hints.Value]"
+    ) -> "hints.Value":
         """Something that lies in no file under the root, but that a snapshot holds."""
         return find_out()
 
@@ -65,21 +62,21 @@ machines: dict[str, Machine] = {}  # by root
 
 
 def machine() -> Machine:
-    """Whatever answers for the present root."""
+    """Whatever answers for the present root: its files, or the one recording that it holds."""
     top = root()
     if top not in machines:
         if top and os.path.exists(f"{top}/{RECORDING}"):
-            with no_fork:
-                from .replay import Replay
-            machines[top] = Replay.load(top)
+            from .replay import Replay
+
+            machines[top] = Replay.load(f"{top}/{RECORDING}")  # type: ignore[assignment]
         else:
             machines[top] = Machine(top)
     return machines[top]
 
 
-def root() -> str:
-    """The folder that stands for `/`, or "" on the real machine."""
-    return os.environ.get(ROOT_VARIABLE, "")
+def fact(name: str, find_out: "Callable[[], hints.Value]") -> "hints.Value":
+    """Something about the machine that lies in no file. It must be a value that JSON keeps."""
+    return machine().recall("facts", name, find_out)
 
 
 def platform() -> str:

@@ -1,7 +1,5 @@
 """Asks the platform's dynamic loader what it has loaded, without loading anything."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import sys

@@ -3,11 +3,7 @@
 import os
 import sys
 
-from . import cached, files
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
+from . import cached, files, hints
 
 
 def is_installed(name: str) -> bool:
@@ -58,14 +54,14 @@ def _holds_code(folder: str) -> bool:
 
 
 @cached
-def _find(name: str) -> "ModuleSpec | None":
+def _find(name: str) -> "hints.ModuleSpec | None":
     # What importlib.util.find_spec does, without the milliseconds that it takes to import.
     if name in sys.modules:
         module = sys.modules[name]
         if module is None:
             return None
         try:  # Not getattr: that would make a lazily loaded module run.
-            spec: ModuleSpec | None = object.__getattribute__(module, "__spec__")
+            spec: hints.ModuleSpec | None = object.__getattribute__(module, "__spec__")
         except AttributeError:  # a placeholder
             spec = None
         if spec is not None:

@@ -1,7 +1,5 @@
 """The PCI bus as sysfs shows it. None of these files wakes a suspended device."""
 
-from __future__ import annotations
-
 from . import cached, files
 
 DEVICES = "/sys/bus/pci/devices"

@@ -1,17 +1,11 @@
 """Looks at a running process, usually this one, without changing it."""
 
-from __future__ import annotations
-
 import os
 import sys
+import time
+from _collections_abc import Iterable, Iterator
 
-from . import files, no_fork
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
-    from ctypes import CDLL
-    from typing import Any
+from . import files, hints, no_fork
 
 _FORKED_WITHOUT_EXEC = 0x40  # the kernel's PF_FORKNOEXEC
 
@@ -48,20 +42,20 @@ class Process:
         self._maps: str | None = None
         self._libraries: _Libraries | None = None
         self._open_files: set[str] | None = None
-        self._libraries_found = 0  # by all calls so far
+        self.libraries_found = 0  # by all calls so far
 
     def libraries(self, *prefixes: str) -> list[str]:
         """The paths of the loaded libraries whose file names start with one of `prefixes`."""
         if self._libraries is None:
             self._libraries = self._current_libraries()
         found = self._libraries.named(prefixes)
-        self._libraries_found += len(found)
+        self.libraries_found += len(found)
         return found
 
-    def handle(self, path: str) -> CDLL | None:
+    def handle(self, path: str) -> "hints.CDLL | None":
         """A handle on a library that is already loaded here. It never loads one."""
-        with no_fork:
-            from . import loader
+        from . import loader
+
         return loader.already_loaded(path)
 
     def open_files(self) -> set[str]:
@@ -99,14 +93,12 @@ class Process:
                 busy = busy or (call == "running" and thread not in _python_threads())
             if not busy:
                 break
-            with no_fork:
-                import time
             time.sleep(0.002)
         return False
 
-    def flag(self, module: str, *attributes: str) -> Any:
+    def flag(self, module: str, *attributes: str) -> "hints.Any":
         """An attribute of a module that is already imported here, or None. It imports nothing."""
-        value: Any = sys.modules.get(module) if self._own else None
+        value: hints.Any = sys.modules.get(module) if self._own else None
         for attribute in attributes:
             try:  # Not getattr: a lazy module would answer by importing.
                 value = object.__getattribute__(value, "__dict__").get(attribute)
@@ -114,7 +106,7 @@ class Process:
                 return None
         return value
 
-    def forked_from(self) -> Process | None:
+    def forked_from(self) -> "Process | None":
         """The parent, if it forked this process unseen by lazyaccel, with no exec since."""
         if self._fork_was_seen or sys.platform != "linux":
             return None
@@ -207,8 +199,8 @@ def _code_size() -> int | None:
 
 
 def _python_threads() -> set[int | None]:
-    with no_fork:
-        import threading
+    import threading
+
     return {threading.get_native_id(), *(thread.native_id for thread in threading.enumerate())}
 
 

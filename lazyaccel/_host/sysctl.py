@@ -1,7 +1,5 @@
 """Reads macOS's kernel settings. A setting that is missing, as all are elsewhere, is None."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 

@@ -4,8 +4,6 @@ Each module in `commands` is a subcommand. Its docstring is the help, `configure
 its arguments, and `run(arguments)` returns the exit code: 0 yes, 1 no, 2 could not tell.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import pkgutil
@@ -13,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from .. import __version__
 from .._errors import LazyAccelError
 from . import _replay, _report, commands
 from ._output import add_json_option, complain
@@ -41,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="lazyaccel",
         description="Report this machine's accelerators without starting any of them.",
     )
+    parser.add_argument("--version", action="version", version=f"lazyaccel {__version__}")
     add_json_option(parser)
     _replay.add_options(parser, "masks_before")
     parser.set_defaults(run=_report.run, json=False)

@@ -1,7 +1,5 @@
 """Prints text that may have come from a driver, a variable or a stranger's file."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys
@@ -9,6 +7,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from .._records import Record
+from .._words import plain
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
@@ -16,11 +15,6 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON instead"
     )
-
-
-def plain(text: str) -> str:
-    """One line in which no character can drive the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def say(text: str = "", file: TextIO | None = None) -> None:

@@ -1,7 +1,5 @@
 """`--from FILE`: runs a command on a snapshot's machine instead of this one."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from collections.abc import Callable
@@ -46,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"`{arguments.subcommand}` works on the real machine, so it cannot take --from. "
             f"The report and these can: {', '.join(COMMANDS)}."
         )
-    from .._simulate import settable, settable_names, simulate
+    from .._tools.snapshots import settable, settable_names, simulate
 
     env, ours = _parse_masks(masks, settable_names()), settable(os.environ)
     with simulate(arguments.snapshot, env=env):

@@ -1,14 +1,12 @@
 """The report that `lazyaccel` prints with no subcommand."""
 
-from __future__ import annotations
-
 import argparse
 from typing import Any
 
-from .._choice import current
-from .._detect import devices, probe
+from .._detect.choice import built_by, current
+from .._detect.queries import devices, probe
+from .._detect.registry import backends
 from .._records import Device
-from .._registry import backends, built_by
 from ._output import say, say_json, table
 
 _DEVICE_HEADINGS = ("DEVICE", "KIND", "NAME", "ARCH", "MEMORY", "PCI ADDRESS", "NUMA", "UUID")

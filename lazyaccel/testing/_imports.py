@@ -1,8 +1,7 @@
 """The import check as an assertion."""
 
-from __future__ import annotations
-
-from .._host import no_fork
+from .._tools.imports import check_import, check_name, describe
+from .._words import plain
 
 
 def assert_import_clean(*modules: str, strict: bool = False, timeout: float | None = None) -> None:
@@ -12,10 +11,6 @@ def assert_import_clean(*modules: str, strict: bool = False, timeout: float | No
     `timeout` is in seconds for each import, by default 120. It needs no GPU.
     """
     __tracebackhide__ = True  # pytest shows the caller's line instead.
-    with no_fork:
-        from .._watch._check import check_import, check_name
-        from .._watch._report import describe
-        from ..cli._output import plain
     if not modules:
         raise TypeError("assert_import_clean needs the name of at least one module")
     checks = [check_import(module, timeout=timeout) for module in list(map(check_name, modules))]

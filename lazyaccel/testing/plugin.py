@@ -3,15 +3,13 @@
 pytest loads it in every project, so it looks at nothing until a test uses one of them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 import pytest
 
-import lazyaccel.testing
+from .. import testing
 
 _MARKER = "requires_accelerator"
 
@@ -40,7 +38,7 @@ def simulate() -> Iterator[Callable[..., None]]:
     with ExitStack() as machines:
 
         def enter(*snapshot: Any, **options: Any) -> None:
-            machines.enter_context(lazyaccel.testing.simulate(*snapshot, **options))
+            machines.enter_context(testing.simulate(*snapshot, **options))
 
         yield enter
 
@@ -48,8 +46,10 @@ def simulate() -> Iterator[Callable[..., None]]:
 def _why_not(backend: str | None = None, count: int = 1) -> str | None:
     if type(count) is not int or count < 1:
         raise ValueError(f"count must be a positive integer, not {count!r}")
-    found = lazyaccel.device_count(backend)
+    from .._detect.queries import device_count, probe
+
+    found = device_count(backend)
     if found >= count:
         return None
     reason = f"needs {count} {backend or 'accelerator'} device{'s' * (count > 1)}, found {found}"
-    return f"{reason}: {lazyaccel.probe(backend).reason}" if backend and not found else reason
+    return f"{reason}: {probe(backend).reason}" if backend and not found else reason

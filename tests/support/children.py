@@ -157,9 +157,9 @@ def start_a_sleeper():
 
 
 def ask_again():
-    from lazyaccel._host.ask import ask
+    from lazyaccel._child.ask import ask
 
-    return ask(f"{__name__}:answer").value
+    return ask("key", f"{__name__}:answer").value
 
 
 def variables():

@@ -5,7 +5,7 @@ import os
 import uuid
 
 from lazyaccel._host import files
-from lazyaccel._simulate._format import blank
+from lazyaccel._tools.snapshots._format import blank
 
 H100 = "NVIDIA H100 80GB HBM3"
 

@@ -6,6 +6,12 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent.parent
+HOME = TESTS.parent
 
 # Root passes every access() check, and NVIDIA's libcuda would create /dev/nvidiactl as root.
 IS_ROOT = sys.platform == "linux" and os.geteuid() == 0
@@ -15,38 +21,14 @@ AS_USER = (
     else []
 )
 
-PRELUDE = """\
-import json, os, sys
-def show(value):
-    print(json.dumps(value, default=vars), flush=True)
-def forked(function, seconds=5):
-    '''What a forked child's function returns, or the name of the signal that ends it.'''
-    import signal
-    reader, writer = os.pipe()
-    pid = os.fork()
-    if pid == 0:
-        try:
-            signal.alarm(seconds)
-            try:
-                result = function()
-            except Exception as error:
-                result = f"{type(error).__name__}: {error}"
-            os.write(writer, json.dumps(result, default=vars).encode())
-        finally:
-            os._exit(0)
-    os.close(writer)
-    with open(reader) as pipe:
-        text = pipe.read()
-    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    return signal.Signals(-code).name if code else json.loads(text)
-"""
+PRELUDE = (TESTS / "programs/prelude.py").read_text()
 
 
-def run(*arguments, python=sys.executable, env=None, timeout=120, **options):
+def run(*arguments, python=sys.executable, env=None, timeout=120, under=(), **options):
     """Run `python ARGUMENTS` without root's powers. `env` adds to the test's own environment."""
     variables = {name: str(value) for name, value in {**os.environ, **(env or {})}.items()}
     return subprocess.run(
-        [*AS_USER, python, *map(str, arguments)],
+        [*under, *AS_USER, python, *map(str, arguments)],
         env=variables,
         capture_output=True,
         text=True,
@@ -64,3 +46,24 @@ def shown(*code, **options):
     done = run("-c", "\n".join([PRELUDE, *map(textwrap.dedent, code)]), **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads(done.stdout)
+
+
+def unshared(setup):
+    """The start of a command that runs with mounts of its own, changed by `setup`."""
+    for options in ("-m", "-rm"):
+        command = ["unshare", options, "sh", "-c", f'{setup} && exec "$@"', "sh"]
+        if shutil.which("unshare") and not subprocess.call([*command, "true"]):
+            return command
+    pytest.skip("needs to be allowed a mount namespace")
+
+
+def really_on(machine, *folders):
+    """For `run(under=...)`: these folders of a machine stand in the place of the real ones."""
+    keep_null = f"touch {machine.root}/dev/null && mount --bind /dev/null {machine.root}/dev/null"
+    mounts = (f"mount --rbind {machine.root}/{folder} /{folder}" for folder in folders)
+    return unshared(" && ".join([keep_null, *mounts]))
+
+
+def program(name):
+    """The path of one of the long programs, which may import each other."""
+    return TESTS / "programs" / f"{name}.py"

@@ -6,7 +6,8 @@ import re
 from collections import Counter
 
 import lazyaccel
-from lazyaccel import _registry, _simulate
+from lazyaccel._detect import registry
+from lazyaccel._tools.snapshots import _simulate
 
 NVML = "lazyaccel._backends.cuda._in_child:ask_nvml"
 DRIVER = "lazyaccel._backends.cuda._in_child:ask_driver"
@@ -116,7 +117,10 @@ MACHINES = {
     "neuron": ("neuron", _model(neuron=4)),
     "mps": ("mps", _model(mps=1)),
     "opencl": ("opencl", _opencl()),
-    **{name: (name, _model(**{name: 3})) for name in ("rocm", "xpu", "hpu", "npu", "tpu")},
+    **{
+        name: (name, _model(**{name: 3}))
+        for name in ("rocm", "xpu", "hpu", "npu", "tpu", "mlu", "musa")
+    },
 }
 
 
@@ -132,7 +136,7 @@ def lay_out(folder, files, links=None):
 
 def sound_answers(backend):
     """Put every question about a backend, check the answers against each other, and return them."""
-    chosen = lazyaccel.current(among=[backend])  # first, so that it takes its shortcut
+    chosen = lazyaccel.current(among=[backend])
     probe = lazyaccel.probe(backend)
     assert probe.state in STATES
     assert probe.reason
@@ -140,12 +144,12 @@ def sound_answers(backend):
     assert lazyaccel.is_available(backend) == (lazyaccel.device_count(backend) > 0)
     assert bool(chosen) == lazyaccel.is_available(backend) or backend == "opencl"
     for details in (False, True):
-        found = _registry.inventory(backend, details=details)
+        found = registry.inventory(backend, details=details)
         assert not CRASH.search(found.reason), found.reason
         visible = lazyaccel.devices(backend, details=details)
         assert [device.index for device in visible] == list(range(len(visible)))
         # A mask that names UUIDs can call for the details.
-        scans = (_registry.inventory(backend, details=d, masked=False) for d in (details, True))
+        scans = (registry.inventory(backend, details=d, masked=False) for d in (details, True))
         assert any(_are_among(visible, scan) for scan in scans)
     return chosen, probe, visible
 

@@ -1,7 +1,7 @@
 """Lays out each vendor's driver files on a `Machine`."""
 
 import lazyaccel
-from lazyaccel import _registry
+from lazyaccel._detect import registry
 
 KFD_NODES = "sys/devices/virtual/kfd/kfd/topology/nodes"
 A770, B580, MAX_1550, METEOR_LAKE, COMET_LAKE = 0x56A0, 0xE20B, 0x0BD5, 0x7D55, 0x9B41
@@ -22,7 +22,7 @@ def shown_numbers(backend):
 def narrow(backend, indices, monkeypatch):
     """Restrict this process to some visible devices, and check that just those are left."""
     before, visible = shown_numbers(backend), lazyaccel.devices(backend)
-    variables = _registry.get(backend).restrict(tuple(visible[index] for index in indices))
+    variables = registry.get(backend).restrict(tuple(visible[index] for index in indices))
     set_all(monkeypatch, variables)
     assert sorted(shown_numbers(backend)) == sorted(before[index] for index in indices)
     return variables
@@ -115,4 +115,19 @@ def ascends(machine, minors=range(4)):
     for minor in minors:
         machine.pci(address(minor), 0x19E5, 0xD802, 0x120000, "devdrv_device_driver")
         machine.write(f"dev/davinci{minor}")
+    return machine
+
+
+def mlus(machine):
+    return _numbered(machine, 0xCABC, "cambricon-pci-drv", "cambricon_dev")
+
+
+def musas(machine):
+    return _numbered(machine, 0x1ED5, "mtgpu", "mtgpu.")
+
+
+def _numbered(machine, vendor, driver, node):
+    for number in range(4):
+        machine.pci(address(number), vendor, 0x0370, 0x120000, driver)
+        machine.write(f"dev/{node}{number}")
     return machine

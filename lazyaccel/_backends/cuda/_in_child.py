@@ -1,14 +1,12 @@
 """The questions that start NVML or the driver. They run only in a disposable child."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from collections.abc import Callable
 from typing import Any
 from uuid import UUID
 
-from ..._host import files
+from ..._host import root
 from ..._host.process import Process
 
 _LIBRARY_NOT_FOUND = 12
@@ -126,6 +124,6 @@ def _kernel_spelling(bus_id: str | None) -> str | None:
 
 def reached_past_the_root() -> bool:
     """Whether a simulated machine's question was answered by real hardware."""
-    if not files.root():
+    if not root():
         return False
     return sys.platform != "linux" or bool({"/dev/nvidiactl", "/dev/dxg"} & Process().open_files())

@@ -3,23 +3,23 @@
 A child loads it, so the answer is the dynamic loader's own. The child does not call cuInit.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import sys
 from typing import Any
 
+from ..._child.ask import ask
 from ..._errors import InitError, LazyAccelError
-from ..._host import cached, embedded, files
-from ..._host.ask import ask
+from ..._host import files, once
 from ..._host.process import Process
 from ..._records import Inventory, Record
-from . import FIRST_BRANCH, _scan, major
+from . import _embedded
+from ._scan import FIRST_BRANCH, JETSON_NODES, major
 
 # Never plain libcuda.so, which is often the toolkit's stub.
 SONAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _STEMS = ("libcuda.so", "nvcuda.dll")
+ANSWER = "lazyaccel._backends.cuda._libcuda:examine"  # a key in snapshots, not a module
 _LOADED_VARIABLE = "LAZYACCEL_LOADED_LIBCUDA"
 _STUB_LIBRARY = 34
 # {"format":1,"CUDA version":"13.2","driver":[535,570,580,590,595],"device":[1,2,7]}
@@ -41,10 +41,10 @@ class Libcuda(Record):
         return suffix if (major(suffix) or 0) >= min(FIRST_BRANCH.values()) else None
 
 
-@cached
+@once
 def find() -> Libcuda:
     loaded = Process().libraries(*_STEMS)  # One that is here already wins over any search.
-    answer = ask(f"{__name__}:examine", {_LOADED_VARIABLE: min(loaded, default=None)})
+    answer = ask(ANSWER, f"{__name__}:examine", {_LOADED_VARIABLE: min(loaded, default=None)})
     if answer.failure:
         return Libcuda("unknown", f"the child {answer.failure}")
     try:  # A snapshot's answer can hold anything.
@@ -86,7 +86,7 @@ def mismatch(library: Libcuda, inventory: Inventory) -> str | None:
 
 
 def is_jetson() -> bool:
-    return any(map(files.exists, ("/etc/nv_tegra_release", *_scan.JETSON_NODES)))
+    return any(map(files.exists, ("/etc/nv_tegra_release", *JETSON_NODES)))
 
 
 def is_wsl() -> bool:
@@ -119,7 +119,7 @@ def examine() -> dict[str, Any]:
         return {"state": "stub", "path": path}
     if code:
         return {"state": "unknown", "detail": f"cuDriverGetVersion failed with error {code}"}
-    note = embedded.text_from(path, _COMPATIBILITY_NOTE) or ""
+    note = _embedded.text_from(path, _COMPATIBILITY_NOTE) or ""
     try:
         branches = [int(each) for each in json.JSONDecoder().raw_decode(note)[0]["driver"]]
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
@@ -129,7 +129,7 @@ def examine() -> dict[str, Any]:
 
 
 def start_and_list() -> list[dict[str, str | None]]:
-    """The driver's devices, as `Backend._runtime_devices`. It runs only in a disposable child."""
+    """The driver's devices, as `BackendTools.list_devices`. It runs only in a disposable child."""
     from . import _in_child
 
     library = examine()

@@ -1,18 +1,18 @@
-"""The grammar of CUDA_VISIBLE_DEVICES."""
+"""Numbers the GPUs as a driver started now would, under CUDA_VISIBLE_DEVICES."""
 
-from __future__ import annotations
+import os
+from _collections_abc import Mapping
 
-from ..._host import files
-from ..._records import Record
+from ..._host import files, once
+from ..._records import Device, Inventory, Record
 from .. import _masks
+from ._scan import Gpu, Gpus
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-    from typing import TypeAlias
+MASK, ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
+RANKS = "lazyaccel._backends.cuda._in_child:ask_driver"  # a key in snapshots, not a module
 
-    # A GPU's position, and one of its MIG instances or None for all of it.
-    Choice: TypeAlias = "tuple[int, int | None]"
+# A GPU's position, and one of its MIG instances or None for all of it.
+Choice = tuple[int, int | None]
 
 
 class Parsed(Record):
@@ -29,7 +29,8 @@ def uses_uuids(mask: str) -> bool:
 def parse(mask: str, count: int, uuids: Mapping[str, Choice]) -> Parsed:
     """What a mask picks among `count` GPUs, whose UUIDs and instances' names are in `uuids`.
 
-    A bad entry ends the list, and a repeated one voids it.
+    A bad entry ends the list, and a repeated one voids it. NVIDIA documents only the first; the
+    rest is as PyTorch models the driver, in test/test_cuda_nvml_based_avail.py.
     """
     by_uuid = uses_uuids(mask)
     choices: dict[Choice, None] = {}
@@ -61,3 +62,103 @@ def _leading_integer(entry: str) -> int | None:
     digits = unsigned[: len(unsigned) - len(unsigned.lstrip("0123456789"))]
     value = files.number(digits)
     return -value if value and entry.startswith("-") else value
+
+
+def select(found: Inventory, mask: str | None) -> Inventory:
+    """Apply a mask, or None, to GPUs that may be of several models or in MIG mode."""
+    assert isinstance(found, Gpus)
+    is_ordered = os.environ.get(ORDER) == "PCI_BUS_ID" or uses_uuids(mask or "")
+    parsed = _parse(mask, found)
+    if parsed.unknown_uuid and _lacks_a_uuid(found):
+        from ._nvml import detailed
+
+        found = detailed(found)
+        assert isinstance(found, Gpus)
+        parsed = _parse(mask, found)
+    gpus: tuple[Gpu, ...] | None = found.gpus
+    if parsed.choices and not (is_ordered or found.is_uniform or found.has_mig):
+        gpus = _in_driver_order(found.gpus) if found.is_detailed else None
+
+    positions = _positions(found, gpus or found.gpus, parsed.choices)
+    if gpus is None:  # The count is known, but not which GPU has which index.
+        found = found.replace(devices=(Device("cuda"),) * len(found.devices))
+    selected = _masks.applied(found, positions, {} if mask is None else {MASK: parsed.problem})
+    if not positions and parsed.unknown_uuid and _lacks_a_uuid(found):
+        reason = (
+            f"{MASK}={mask!r} names a UUID, and neither the files nor NVML give the GPUs' UUIDs"
+        )
+        return selected.replace(state="unknown", reason=reason)
+    return selected
+
+
+def mask_for(devices: tuple[Device, ...], found: Inventory) -> str:
+    """The mask that leaves only `devices` of those now visible, spelt as the present one is."""
+    mask = os.environ.get(MASK)
+    if isinstance(found, Gpus) and found.has_mig:  # An index cannot name an instance.
+        if None in (uuids := [device.uuid for device in devices]):
+            from ..._errors import LazyAccelError
+
+            raise LazyAccelError("a MIG instance is chosen by its UUID, and NVML gave none")
+        return ",".join(map(str, uuids))
+    entries = range(len(found.devices)) if mask is None else mask.split(",")
+    return ",".join(str(entries[device.index or 0]).strip() for device in devices)
+
+
+def _parse(mask: str | None, found: Gpus) -> Parsed:
+    if mask is None:
+        return Parsed(tuple((position, None) for position in range(len(found.gpus))))
+    uuids: dict[str, Choice] = {}
+    for position, gpu in enumerate(found.gpus):
+        if gpu.device.uuid:
+            uuids[gpu.device.uuid] = (position, None)
+        for part, each in enumerate(gpu.instances or ()):
+            before_r470 = f"MIG-{gpu.device.uuid}/{each.gpu_instance}/{each.compute_instance}"
+            uuids[before_r470] = uuids[each.device.uuid or before_r470] = (position, part)
+    return parse(mask, len(found.gpus), uuids)
+
+
+def _lacks_a_uuid(found: Gpus) -> bool:
+    return any(device.uuid is None for device in found.devices)
+
+
+def _positions(found: Gpus, ordered: tuple[Gpu, ...], choices: tuple[Choice, ...]) -> list[int]:
+    """Where in `found.devices` each chosen device lies."""
+    chosen = [
+        (ordered[position], each)
+        for position, part in choices
+        for each in (range(len(ordered[position].devices)) if part is None else [part])
+    ]
+    if found.has_mig:
+        from ._mig import enumerated
+
+        chosen = enumerated(chosen, found.driver_version)
+    first, total = {}, 0
+    for gpu in found.gpus:
+        first[id(gpu)] = total  # by identity: GPUs of which nothing is known are equal
+        total += len(gpu.devices)
+    return list(dict.fromkeys(first[id(gpu)] + part for gpu, part in chosen))
+
+
+def _in_driver_order(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...] | None:
+    """The GPUs fastest first, by the driver's unpublished measure; None if it cannot say."""
+    ranks = _driver_ranks()
+    ranked = {ranks.get(g.device.uuid, ranks.get(g.device.pci_address)): g for g in gpus}
+    if set(ranked) != set(range(len(gpus))):
+        return None
+    return tuple(ranked[rank] for rank in range(len(gpus)))
+
+
+@once
+def _driver_ranks() -> dict[str | None, int]:
+    from ..._child.ask import ask
+
+    # Asked without the mask, so that one answer serves every later mask.
+    listed = (
+        ask(RANKS, f"{__package__}._in_child:ask_driver", {MASK: None, ORDER: None}).value or ()
+    )
+    return {
+        device[key]: rank
+        for rank, device in enumerate(listed)
+        for key in ("uuid", "pci_address")
+        if device[key]
+    }

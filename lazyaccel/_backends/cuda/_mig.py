@@ -1,23 +1,12 @@
 """MIG: which instances exist, and which of them one process is given."""
 
-from __future__ import annotations
-
 from ..._host import files
-from ..._records import Device, Inventory
-from . import PROC, _nvml, major
-from ._scan import Gpu, Instance, available, parse_fields
+from ..._records import Device
+from ._scan import PROC, Gpu, Instance, major, parse_fields
 
+# Source: "MIG Device Names" in NVIDIA's MIG User Guide.
 _FIRST_BRANCH_WITH_MANY_INSTANCES = 570
 _MOST_INSTANCES = 64
-
-
-def scan(gpus: list[Gpu], version: str | None) -> Inventory:
-    """NVML's account, which has the UUIDs; failing that, the count that the files give."""
-    asked = _nvml.scan(version, "the GPUs are in MIG mode")
-    if asked.state in ("available", "denied"):
-        return asked
-    gpus = [gpu.replace(instances=_instances_in_files(gpu)) for gpu in gpus]
-    return available(gpus, version, f"counted from files, since {asked.reason}")
 
 
 def enumerated(chosen: list[tuple[Gpu, int]], version: str | None) -> list[tuple[Gpu, int]]:
@@ -41,7 +30,7 @@ def enumerated(chosen: list[tuple[Gpu, int]], version: str | None) -> list[tuple
     return kept
 
 
-def _instances_in_files(gpu: Gpu) -> tuple[Instance, ...] | None:
+def instances_in_files(gpu: Gpu) -> tuple[Instance, ...] | None:
     folder = f"{PROC}/capabilities/gpu{gpu.minor}/mig"
     gpu_instances = files.numbered(folder, "gi")
     if not gpu_instances:

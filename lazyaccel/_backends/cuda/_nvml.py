@@ -1,23 +1,48 @@
 """Turns what NVML said in a child into GPUs."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 
-from ..._host import cached, files, pci
-from ..._host.ask import Answer, ask
-from ..._host.replay import replayable
+from ..._child.ask import Answer, ask
+from ..._host import files, once, pci
 from ..._records import Device, Inventory
-from ._scan import Gpu, Instance, available
+from . import _mig
+from ._scan import Gpu, Gpus, Instance, available, woken
 
+ANSWER = "lazyaccel._backends.cuda._in_child:ask_nvml"  # a key in snapshots, not a module
+_NO_PERMISSION = "Insufficient Permissions"  # NVML_ERROR_NO_PERMISSION, as snapshots spell it
 _WINDOWS_LIBRARIES = (
     r"%WINDIR%\System32\nvml.dll",
     r"%ProgramFiles%\NVIDIA Corporation\NVSMI\nvml.dll",
 )
 
 
-def scan(version: str | None, why: str) -> Inventory:
+def settle(found: Gpus) -> Inventory:
+    """Ask NVML what the files left in doubt. Where it fails, the files' account stands."""
+    version = found.driver_version
+    if not found.doubt:
+        return found
+    if found.doubt == "no-files":
+        return _scan_without_files()
+    if found.doubt == "mig":
+        asked = _scan(version, "the GPUs are in MIG mode")
+        if asked.state in ("available", "denied"):
+            return asked
+        gpus = [gpu.replace(instances=_mig.instances_in_files(gpu)) for gpu in found.gpus]
+        return available(gpus, version, f"counted from files, since {asked.reason}")
+    asked = _scan(version, "the GPUs' device nodes do not exist yet")
+    return asked if asked.devices or (found.doubt == "missing-nodes" and not found.gpus) else found
+
+
+def detailed(found: Inventory) -> Inventory:
+    """The same GPUs, with all that the files and NVML know of them."""
+    if not isinstance(found, Gpus) or not found.devices or found.is_detailed:
+        return found
+    gpus = map(_with_numa_node, _fill_in([woken(gpu) for gpu in found.gpus]))
+    return available(gpus, found.driver_version, found.reason).replace(is_detailed=True)
+
+
+def _scan(version: str | None, why: str) -> Inventory:
     """The GPUs according to NVML. `why` says what the files could not settle."""
     answer = _answer()
     if answer.failure:
@@ -28,24 +53,24 @@ def scan(version: str | None, why: str) -> Inventory:
     version = version or answer.value["driver_version"]
     if gpus := _gpus():
         return available(gpus, version)
-    if answer.value["unreachable"]:
-        reason = f"NVML cannot reach any GPU: {answer.value['unreachable'][0]}"
-        return Inventory("denied" if "Permission" in reason else "broken", reason, (), version)
+    if errors := answer.value["unreachable"]:
+        reason = f"NVML cannot reach any GPU: {errors[0]}"
+        return Inventory("denied" if errors[0] == _NO_PERMISSION else "broken", reason, (), version)
     return Inventory("absent", "NVML finds no GPU", (), version)
 
 
-def scan_without_files() -> Inventory:
+def _scan_without_files() -> Inventory:
     """The GPUs of Windows or WSL2, where the driver brings NVML: no library means no driver."""
     absent = Inventory("absent", "NVIDIA's Windows driver is not installed")
     if files.platform() == "win32":
-        if not _has_windows_library():
+        if not files.fact("cuda.has_windows_nvml", _has_windows_library):
             return absent
     elif (_answer().value or {}).get("library_missing"):
         return absent
-    return scan(None, "no file lists the GPUs here")
+    return _scan(None, "no file lists the GPUs here")
 
 
-def fill_in(gpus: list[Gpu]) -> list[Gpu]:
+def _fill_in(gpus: list[Gpu]) -> list[Gpu]:
     """Add what NVML knows to each GPU. If it fails, the files' account stands."""
     known = _gpus()
     filled = []
@@ -60,7 +85,14 @@ def fill_in(gpus: list[Gpu]) -> list[Gpu]:
     return filled
 
 
-@replayable("cuda.has_windows_nvml")
+def _with_numa_node(gpu: Gpu) -> Gpu:
+    node = pci.numa_node(gpu.device.pci_address) if gpu.device.pci_address else None
+    instances = gpu.instances and tuple(
+        each.replace(device=each.device.replace(numa_node=node)) for each in gpu.instances
+    )
+    return gpu.replace(device=gpu.device.replace(numa_node=node), instances=instances)
+
+
 def _has_windows_library() -> bool:
     return any(os.path.exists(os.path.expandvars(path)) for path in _WINDOWS_LIBRARIES)
 
@@ -76,9 +108,9 @@ def _is_same(gpu: Gpu, other: Gpu) -> bool:
     return False
 
 
-@cached
+@once
 def _answer() -> Answer:
-    return ask(f"{__package__}._in_child:ask_nvml")
+    return ask(ANSWER, f"{__package__}._in_child:ask_nvml")
 
 
 def _gpus() -> list[Gpu]:

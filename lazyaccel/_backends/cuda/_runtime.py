@@ -1,15 +1,12 @@
 """Starts the CUDA driver, and tells whether anyone has."""
 
-from __future__ import annotations
+import ctypes
 
 from ..._errors import InitError, LazyAccelError
-from ..._host import files, no_fork
+from ..._host import files
+from ..._host.process import Process
 from ..._records import Sign
 from .. import _signs
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..._host.process import Process
 
 _DRIVER = ("libcuda.so", "nvcuda.dll")
 _NVML = "libnvidia-ml.so"
@@ -69,8 +66,6 @@ def _driver_signs(process: Process, drivers: list[str]) -> Sign | None:
 
 def _count_devices(process: Process, path: str) -> int | None:
     """cuDeviceGetCount's result code. Before cuInit the call does nothing at all."""
-    with no_fork:
-        import ctypes
     # An upgrade may have removed the file; the loader still knows the library by its soname.
     library = process.handle(path) or process.handle("libcuda.so.1")
     function = getattr(library, "cuDeviceGetCount", None)

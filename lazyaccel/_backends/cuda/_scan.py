@@ -1,26 +1,21 @@
-"""Finds NVIDIA GPUs in the kernel's files, and turns to NVML only where they cannot decide.
+"""Finds NVIDIA GPUs in the kernel's files, and says where those cannot decide.
 
-The search order:
+A GPU counts if its /dev/nvidiaN may be opened. /proc/driver/nvidia names it, but lists the whole
+host in a CDI container and nothing under gVisor. A Jetson has one GPU, with nodes of its own.
 
-1. Windows and WSL2 have no such files: NVML.
-2. A Jetson has one integrated GPU, with nodes of its own.
-3. Otherwise a GPU counts if its /dev/nvidiaN may be opened. /proc/driver/nvidia names it, but
-   lists the whole host in a CDI container and nothing under gVisor.
-4. Nodes that may be yet to be created, nodes that nothing explains, and MIG: NVML.
+Source: nv-procfs.c and nv-caps.c in NVIDIA/open-gpu-kernel-modules.
 """
 
-from __future__ import annotations
+from _collections_abc import Iterable
 
-from ..._host import cached, files, no_fork, pci
+from ..._host import cached, files, hints, pci
 from ..._records import Device, Inventory, Record
-from .. import _missing
-from . import PROC, module_version, shows_mig
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-_VENDOR = 0x10DE
+PROC = "/proc/driver/nvidia"
+#: The first driver branch that runs each major version of CUDA.
+#: Source: docs.nvidia.com/deploy/cuda-compatibility/minor-version-compatibility.html
+FIRST_BRANCH = {9: 384, 10: 410, 11: 450, 12: 525, 13: 580}
+_VENDOR, _CONTROL = 0x10DE, "/dev/nvidiactl"
 JETSON_NODES = ("/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvhost-gpu")
 
 
@@ -50,6 +45,7 @@ class Gpus(Inventory):
 
     gpus: tuple[Gpu, ...] = ()
     is_detailed: bool = False
+    doubt: str = ""  # why NVML must be asked: "no-files", "mig", "missing-nodes" or "spare-nodes"
 
     @property
     def has_mig(self) -> bool:
@@ -70,48 +66,33 @@ def available(gpus: Iterable[Gpu], version: str | None, reason: str = "") -> Gpu
     devices = tuple(device for gpu in gpus for device in gpu.devices)
     if not devices:
         reason = "the GPUs are in MIG mode, and this process may use no instance of them"
-    return Gpus("available" if devices else "denied", reason, devices, version, gpus)
+        return _denied(reason, version, "mig")
+    return Gpus("available", reason, devices, version, gpus=gpus)
 
 
 @cached
-def quick() -> Inventory:
-    """Count the GPUs, waking none of them and starting no process where files decide."""
+def from_files() -> Inventory:
+    """Count the GPUs, waking none of them and starting no process."""
     nodes = files.numbered("/dev", "nvidia")
     addresses = sorted(files.names(f"{PROC}/gpus"), key=pci.bus_order)
     if addresses or (nodes and files.exists(PROC)):
         return _from_driver(addresses, nodes)
     if files.exists("/dev/dxg") or files.platform() == "win32":
-        with no_fork:
-            from . import _nvml
-        return _nvml.scan_without_files()
+        return Gpus("unknown", doubt="no-files")
     if jetson_node := next(filter(files.exists, JETSON_NODES), None):
         if not files.can_use(jetson_node):
-            return Inventory(
-                "denied", f"this user may not open {jetson_node} (the video group may)"
-            )
+            reason = f"this user may not open {jetson_node} (the video group may)"
+            return _denied(reason, None, "permission", jetson_node)
         return available([Gpu(Device("cuda"))], None, "the Jetson's integrated GPU can be used")
     if nodes and not files.names(pci.DEVICES):  # a gVisor too old to show even `params`
         return _from_driver([], nodes)
     return _without_gpus()
 
 
-@cached
-def detailed() -> Inventory:
-    """The same GPUs as `quick()`, with all that the files and NVML know of them."""
-    found = quick()
-    if not isinstance(found, Gpus) or not found.devices:
-        return found
-    with no_fork:
-        from . import _nvml
-    gpus = [_woken(gpu) for gpu in found.gpus]
-    gpus = [_with_numa_node(gpu) for gpu in _nvml.fill_in(gpus)]
-    return available(gpus, found.driver_version, found.reason).replace(is_detailed=True)
-
-
 def _from_driver(addresses: list[str], nodes: list[int]) -> Inventory:
     version = kernel_version()
-    if files.exists("/dev/nvidiactl") and not files.can_use("/dev/nvidiactl"):
-        return Inventory("denied", "this process may not open /dev/nvidiactl", (), version)
+    if files.exists(_CONTROL) and not files.can_use(_CONTROL):
+        return _denied(f"this process may not open {_CONTROL}", version, "permission", _CONTROL)
     listed: list[Gpu] = []
     excluded: list[Gpu] = []
     for address in addresses:
@@ -120,7 +101,7 @@ def _from_driver(addresses: list[str], nodes: list[int]) -> Inventory:
         is_excluded = "Yes" in (fields.get("GPU Excluded"), fields.get("Blacklisted"))
         (excluded if is_excluded else listed).append(_as_gpu(address, fields))
     if excluded and not listed:
-        return Inventory("denied", "the driver is set to exclude every GPU", (), version)
+        return _denied("the driver is set to exclude every GPU", version, "excluded")
 
     explained = {gpu.minor for gpu in (*listed, *excluded)}
     usable = {minor for minor in nodes if files.can_use(f"/dev/nvidia{minor}")}
@@ -137,37 +118,40 @@ def _from_driver(addresses: list[str], nodes: list[int]) -> Inventory:
         gpus += [Gpu(Device("cuda"), minor) for minor in spare]
         extra = []
 
-    if gpus and shows_mig([gpu.minor for gpu in gpus]):
-        with no_fork:
-            from . import _mig
-        return _mig.scan(gpus, version)
-    may_appear = len(nodes) < len(listed) and nodes_are_made_on_demand()
-    if may_appear or (extra and addresses):
-        with no_fork:
-            from . import _nvml
-        asked = _nvml.scan(version, "the GPUs' device nodes do not exist yet")
-        if asked.devices or (may_appear and not gpus):
-            return asked
-    if gpus:
-        return available(gpus, version)
-    return Inventory("denied", _why_no_node(nodes), (), version)
+    found = available(gpus, version) if gpus else _without_nodes(nodes, version)
+    if gpus and _shows_mig([gpu.minor for gpu in gpus]):
+        return found.replace(doubt="mig")
+    if len(nodes) < len(listed) and nodes_are_made_on_demand():
+        return found.replace(doubt="missing-nodes")
+    return found.replace(doubt="spare-nodes") if extra and addresses else found
 
 
-def _why_no_node(nodes: list[int]) -> str:
+def _without_nodes(nodes: list[int], version: str | None) -> Gpus:
     if nodes:
-        return "file permissions or a device cgroup deny this process every /dev/nvidiaN"
+        reason = "file permissions or a device cgroup deny this process every /dev/nvidiaN"
+        return _denied(reason, version, "cgroup", f"/dev/nvidia{nodes[0]}")
     if files.in_container():
-        return "the host has NVIDIA GPUs, but this container was started without them"
-    return "the driver lists GPUs, but there is no /dev/nvidiaN and it is set not to create any"
+        reason = "the host has NVIDIA GPUs, but this container was started without them"
+        return _denied(reason, version, "container")
+    reason = "the driver lists GPUs, but there is no /dev/nvidiaN and it is set not to create any"
+    return _denied(reason, version, "no-node", "/dev/nvidia*")
+
+
+def _denied(
+    reason: str, version: str | None, cause: "hints.Cause", node: str | None = None
+) -> Gpus:
+    return Gpus("denied", reason, (), version, cause, node)
 
 
 def _without_gpus() -> Inventory:
+    from .. import _missing
+
     version = kernel_version()
     cards = [address for address in pci.from_vendor(_VENDOR) if pci.is_display(address)]
     # Only a container hides the driver's files in /proc, whether or not it has left a mark.
     if hidden := next((card for card in cards if pci.driver(card) == "nvidia"), None):
         reason = f"the NVIDIA GPU at {hidden} is hidden from this container"
-        return Inventory("denied", reason, (), version)
+        return _denied(reason, version, "container")
     if cards and version and not pci.driver(cards[0]):
         reason = f"the loaded driver, {version}, did not take the NVIDIA GPU at {cards[0]}"
         return Inventory("no-driver", reason)
@@ -175,9 +159,21 @@ def _without_gpus() -> Inventory:
     return found if cards else found.replace(driver_version=version)
 
 
+def major(version: str | None) -> int | None:
+    """13 for CUDA's "13.0", and the branch, 580, for a driver's "580.65.06"."""
+    return files.number((version or "").partition(".")[0])
+
+
+def _shows_mig(minors: list[int | None]) -> bool:
+    """Whether there are MIG instances: any that we were granted, or any on these GPUs."""
+    if any(3 <= n <= 4322 for n in files.numbered("/dev/nvidia-caps", "nvidia-cap")):
+        return True
+    return any(files.numbered(f"{PROC}/capabilities/gpu{minor}/mig", "gi") for minor in minors)
+
+
 def kernel_version() -> str | None:
     """The kernel module's version, which libcuda's need not be."""
-    return _parse_version(module_version() or "") or _parse_version(
+    return _parse_version(files.read("/sys/module/nvidia/version") or "") or _parse_version(
         files.read(f"{PROC}/version") or ""
     )
 
@@ -214,19 +210,12 @@ def _as_gpu(address: str, fields: dict[str, str]) -> Gpu:
     return Gpu(device, files.number(fields.get("Device Minor", "")))
 
 
-def _woken(gpu: Gpu) -> Gpu:
+def woken(gpu: Gpu) -> Gpu:
+    """With what its file says, if that was left unread because the GPU was suspended."""
     address = gpu.device.pci_address
     if address and gpu.minor is None and gpu.device.name is None:
         return _as_gpu(address, _information(address)).replace(instances=gpu.instances)
     return gpu
-
-
-def _with_numa_node(gpu: Gpu) -> Gpu:
-    node = pci.numa_node(gpu.device.pci_address) if gpu.device.pci_address else None
-    instances = gpu.instances and tuple(
-        each.replace(device=each.device.replace(numa_node=node)) for each in gpu.instances
-    )
-    return gpu.replace(device=gpu.device.replace(numa_node=node), instances=instances)
 
 
 def nodes_are_made_on_demand() -> bool:

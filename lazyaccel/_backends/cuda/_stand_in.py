@@ -1,17 +1,14 @@
 """A libcuda and an NVML for the one GPU of a simulated machine, made of Python functions."""
 
-from __future__ import annotations
-
 import ctypes
 import struct
 from collections.abc import Callable
 from ctypes import c_int, c_void_p
 from typing import Any
 
-from ..._host import stand_ins
-from ..._host.elf import address_of, store
 from ..._records import Device
-from . import BACKEND
+from ..._tools.native import elf, stand_ins
+from . import _scan
 from ._driver_names import NAMES
 
 _NOT_INITIALIZED, _NOT_SUPPORTED = 3, 801
@@ -25,7 +22,7 @@ _INT = 0xFFFFFFFF
 def provide(on_init: Callable[[], None]) -> None:
     """Load both. `on_init` runs inside every cuInit."""
     _provide_driver(on_init)
-    inventory = BACKEND.scan(details=False)
+    inventory = _scan.from_files()
     _provide_nvml(inventory.devices[0], inventory.driver_version or "")
 
 
@@ -54,7 +51,7 @@ def _provide_driver(on_init: Callable[[], None]) -> None:
         return _answer(output, kind, value) if started else _NOT_INITIALIZED
 
     def look_up(name: int, output: int, status: int = 0) -> int:
-        store(status, c_int, 0)
+        elf.store(status, c_int, 0)
         return _answer(output, c_void_p, symbols.get(ctypes.string_at(name).decode(), other))
 
     functions: dict[str, Callable[..., int]] = {
@@ -69,7 +66,7 @@ def _provide_driver(on_init: Callable[[], None]) -> None:
         "cuDeviceGet": lambda output: once_started(output, c_int, 0),
         "cuCtxGetCurrent": lambda output: once_started(output, c_void_p, 0),
     }
-    other = address_of(lambda: _NOT_SUPPORTED if started else _NOT_INITIALIZED)
+    other = elf.address_of(lambda: _NOT_SUPPORTED if started else _NOT_INITIALIZED)
     symbols = {**dict.fromkeys(NAMES, other), **_addresses(functions)}
     stand_ins.provide("libcuda", symbols, "cu", other)
 
@@ -122,16 +119,16 @@ def _provide_nvml(gpu: Device, driver_version: str) -> None:
     ):
         functions[f"{name}_v2"] = functions[name]
     symbols = _addresses({f"nvml{name}": function for name, function in functions.items()})
-    symbols["nvmlErrorString"] = address_of(lambda: ctypes.addressof(_ERROR_TEXT), c_void_p)
-    stand_ins.provide("libnvidia-ml", symbols, "nvml", address_of(lambda: _NVML_NOT_SUPPORTED))
+    symbols["nvmlErrorString"] = elf.address_of(lambda: ctypes.addressof(_ERROR_TEXT), c_void_p)
+    stand_ins.provide("libnvidia-ml", symbols, "nvml", elf.address_of(lambda: _NVML_NOT_SUPPORTED))
 
 
 def _addresses(functions: dict[str, Callable[..., int]]) -> dict[str, int]:
-    return {name: address_of(function) for name, function in functions.items()}
+    return {name: elf.address_of(function) for name, function in functions.items()}
 
 
 def _answer(output: int, kind: Any, value: int) -> int:
-    store(output, kind, value)
+    elf.store(output, kind, value)
     return 0
 
 

@@ -1,13 +1,10 @@
 """Catches cuInit: through the real driver's injection hook, or by standing in for the driver."""
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 
-from ..._host import elf
-from ..._host.slots import Slot
-from .._trap import Trap
+from ..._tools.native import Slot, elf
+from .._tools import Trap
 
 _INJECTION = "CUDA_INJECTION64_PATH"
 _DEVICE = 'lazyaccel.devices("cuda")[0]'
@@ -55,6 +52,3 @@ class CudaTrap(Trap):
         self.report(certain=True)
         self.disarm()  # The driver calls only once.
         return 1
-
-
-TRAP = CudaTrap

@@ -1,17 +1,12 @@
 """OpenCL. Files name the drivers, and only a running driver knows its devices."""
 
-from __future__ import annotations
-
 import os
 
-from ..._host import cached, files, no_fork, packages
-from ..._records import Device, Inventory, Sign
-from .. import Backend
-from . import _icd
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..._host.process import Process
+from ..._host import hints
+from ..._host.process import Process
+from ..._records import Inventory, Sign
+from .. import CATALOGUE, Backend
+from . import _scan
 
 # Drivers known by name, each with the device node that it opens once it is in use.
 _NODES = {
@@ -21,57 +16,51 @@ _NODES = {
     "libRusticlOpenCL": "/dev/dri/renderD",
     "libMesaOpenCL": "/dev/dri/renderD",
 }
-_KNOWN_DRIVERS = (*_NODES, "libpocl", "libintelocl", "libCLRendererGPU", "libcldcpuengine")
+_LOADERS = ("libOpenCL", "OpenCL")
+_KNOWN_DRIVERS = tuple(name for name in CATALOGUE["opencl"].libraries if name not in _LOADERS)
 
 
 class OpenCL(Backend):
     name = "opencl"
     device_type = "cpu"  # torch has no OpenCL device that works without a plug-in.
-    settings = (*_icd.VARIABLES, "POCL_DEVICES")
-    _last_resort = True
-    _trap = f"{__name__}._trap"
+    settings = (*_scan.VARIABLES, "POCL_DEVICES")
+    last_resort = True
 
     def scan(self, details: bool) -> Inventory:
-        return _scan(*map(os.environ.get, self.settings))
+        return _scan.scan(*map(os.environ.get, self.settings))
 
     def signs(self, process: Process) -> Sign | None:
         drivers = process.libraries(*_KNOWN_DRIVERS)
-        if process.libraries("libOpenCL", "OpenCL"):
-            drivers += process.libraries(*_icd.loadable_stems())
+        if process.libraries(*_LOADERS):
+            drivers += process.libraries(*_scan.loadable_stems())
         if not drivers:
             return None
         name = os.path.basename(min(drivers))
-        evidence = _evidence_of_use(process, drivers)
         # Threads do not survive a fork, so a driver whose workers are here was started here.
-        if evidence != _WORKERS and _was_inherited(process, drivers):
+        if _has_workers(process, drivers):
+            return Sign("started", "An OpenCL driver's worker threads are running.")
+        if _was_inherited(process, drivers):
             return Sign("inherited", f"The OpenCL driver {name} was in use before the fork.")
-        if evidence:
+        if evidence := _evidence_of_use(process):
             return Sign("started", evidence)
         return Sign("uncertain", f"The OpenCL driver {name} is loaded, and may be in use.")
 
     def start(self) -> None:
-        with no_fork:
-            from ._runtime import start
+        from ._runtime import start
+
         start()
 
-    def _runtime_devices(self) -> list[dict[str, str | None]]:
-        from ._exercise import start_and_list
+    def tools(self) -> "hints.BackendTools":
+        from ._tools import TOOLS
 
-        return start_and_list()
-
-    def _use_runtime(self) -> bool:
-        from ._exercise import copy_on_each_device
-
-        copy_on_each_device()
-        return True
+        return TOOLS
 
 
-_WORKERS = "An OpenCL driver's worker threads are running."
+def _has_workers(process: Process, drivers: list[str]) -> bool:
+    return any(process.waits_inside(path) for path in dict.fromkeys(drivers))
 
 
-def _evidence_of_use(process: Process, drivers: list[str]) -> str | None:
-    if any(process.waits_inside(path) for path in dict.fromkeys(drivers)):
-        return _WORKERS
+def _evidence_of_use(process: Process) -> str | None:
     if process.libraries("libpocl-devices-"):
         return "PoCL has loaded its device drivers."
     for driver, node in _NODES.items():
@@ -85,32 +74,8 @@ def _was_inherited(process: Process, drivers: list[str]) -> bool:
     parent = process.forked_from()
     if parent is None:
         return False
-    theirs = set(parent.libraries("")).intersection(drivers)
-    return bool(theirs) and _evidence_of_use(parent, sorted(theirs)) is not None
-
-
-@cached
-def _scan(*settings: str | None) -> Inventory:
-    drivers = _icd.drivers()
-    if not drivers:
-        return Inventory("absent", "no OpenCL driver is installed")
-    named = ", ".join(drivers)
-    if not packages.is_installed("pyopencl"):
-        return Inventory(
-            "unknown", f"listing the devices of {named} needs pyopencl: install lazyaccel[opencl]"
-        )
-    with no_fork:
-        from ..._host.ask import ask
-    answer = ask(f"{__package__}._runtime:list_devices", _icd.confined_to(files.root()))
-    if answer.failure:
-        return Inventory("broken", f"the OpenCL child {answer.failure}")
-    if not answer.value["devices"]:
-        errors = answer.value["errors"]
-        if errors:
-            return Inventory("broken", f"OpenCL cannot list its devices: {errors[0]}")
-        return Inventory("absent", f"no OpenCL driver offers a device (installed: {named})")
-    devices = tuple(Device("opencl", **fields) for fields in answer.value["devices"])
-    return Inventory("available", "", devices, answer.value["driver_version"])
+    theirs = sorted(set(parent.libraries("")).intersection(drivers))
+    return bool(theirs and (_has_workers(parent, theirs) or _evidence_of_use(parent)))
 
 
 BACKEND = OpenCL()

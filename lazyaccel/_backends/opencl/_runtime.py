@@ -1,7 +1,5 @@
 """Starts OpenCL through pyopencl: in a disposable child, or for `init()`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ..._errors import InitError, LazyAccelError

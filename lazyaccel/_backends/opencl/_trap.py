@@ -4,8 +4,6 @@ Listing devices starts a driver for certain. Listing platforms does on some mach
 drivers installed, the loader counts their devices.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os
@@ -14,10 +12,9 @@ from contextlib import suppress
 from ctypes import c_size_t, c_uint, c_void_p
 from typing import Any
 
-from ..._host import elf, stand_ins
-from ..._host.slots import Slot
-from .._trap import Trap
-from ._icd import VARIABLES
+from ..._tools.native import Slot, elf, stand_ins
+from .._tools import Trap
+from ._scan import VARIABLES
 
 _DEVICE_NOT_FOUND, _INVALID_VALUE = -1, -30
 _LAYER_API_VERSION, _LAYER_API_100 = 0x4240, 100
@@ -177,6 +174,3 @@ class OpenCLTrap(Trap):
         table[_GET_DEVICE_IDS] = symbols["clGetDeviceIDs"]
         table[_CREATE_CONTEXT_FROM_TYPE] = symbols["clCreateContextFromType"]
         return symbols
-
-
-TRAP = OpenCLTrap

@@ -1,19 +1,13 @@
 """ROCm's two masks. The HSA runtime applies ROCR_, and HIP then indexes what that has left."""
 
-from __future__ import annotations
-
 import os
+from _collections_abc import Sequence
 
 from ..._host import files
-from ..._records import Record
+from ..._records import Device, Inventory, Record
 from .. import _masks
-from . import CUDA, HIP, ROCR
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from ..._records import Device, Inventory
+ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 
 
 class Parsed(Record):
@@ -22,7 +16,10 @@ class Parsed(Record):
 
 
 def parse_rocr(mask: str, uuids: Sequence[str | None]) -> Parsed:
-    """A bad or repeated entry ends the list. Numbers are C's, and UUIDs may be shortened."""
+    """A bad or repeated entry ends the list. Numbers are C's, and UUIDs may be shortened.
+
+    Source: amd_filter_device.cpp in ROCm/rocm-systems, projects/rocr-runtime.
+    """
     entries: dict[int, str] = {}
     for entry in mask.removesuffix(",").split(",")[: len(uuids)] if mask else ():
         entry = entry.strip(_masks.SPACE)
@@ -45,7 +42,10 @@ def parse_rocr(mask: str, uuids: Sequence[str | None]) -> Parsed:
 
 
 def parse_hip(mask: str, uuids: Sequence[str | None]) -> Parsed:
-    """A bad entry ends the list, and a repeated one is skipped. Numbers are plain decimal."""
+    """A bad entry ends the list, and a repeated one is skipped. Numbers are plain decimal.
+
+    Source: rocclr/device/rocm/rocdevice.cpp and rocclr/utils/flags.cpp in ROCm/clr.
+    """
     if len(mask) > 1 and mask[0] == mask[-1] == '"':
         mask = mask[1:-1]
     entries: dict[int, str] = {}
@@ -69,10 +69,11 @@ def hip_variable() -> str | None:
 
 def select(found: Inventory) -> Inventory:
     positions, stages = _apply(found)
+    problems = {name: each.problem for name, each in stages.items()}
     reasons = [_masks.explain(name, each.entries, each.problem) for name, each in stages.items()]
     if len(stages) == 2 and stages[hip_variable() or HIP].problem:
         reasons = [f"{reasons[1]}, as it counts only what is left once {reasons[0]}"]
-    return found.showing(positions, "; ".join(reasons))
+    return _masks.applied(found, positions, problems, "; ".join(reasons))
 
 
 def masks_for(devices: tuple[Device, ...], found: Inventory) -> dict[str, str]:

@@ -1,7 +1,5 @@
 """Starts the HSA runtime, and tells whether anyone has. No HIP call is passive, so none is made."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 
@@ -10,9 +8,9 @@ from ..._host import packages
 from ..._host.process import Process
 from ..._records import Sign
 from .. import _signs
-from . import LIBRARIES, _mask, _scan
+from . import _mask, _scan
 
-_HSA = LIBRARIES[0]
+_HSA = "libhsa-runtime64"
 _SONAME = "libhsa-runtime64.so.1"
 _BUNDLERS = ("torch", "_rocm_sdk_core")
 _SUCCESS, _NOT_INITIALIZED = 0, 0x100B

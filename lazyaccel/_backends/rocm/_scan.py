@@ -1,26 +1,24 @@
-"""Finds AMD GPUs in the KFD topology, skipping and numbering nodes as the HSA runtime does."""
+"""Finds AMD GPUs in the KFD topology, skipping and numbering nodes as the HSA runtime does.
 
-from __future__ import annotations
+Source: libhsakmt/src/topology.c in ROCm/rocm-systems, projects/rocr-runtime.
+"""
 
 import os
 
 from ..._host import files, pci
 from ..._records import Device, Inventory
 from .. import _missing
-from . import OVERRIDE
 
+OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 _NODES = "/sys/devices/virtual/kfd/kfd/topology/nodes"
 _VENDOR, _PROCESSOR_VENDOR = 0x1002, 0x1022
+# Source: the table of processors in LLVM's AMDGPUUsage.
 _APUS = (
     "gfx801",
     "gfx902",
     "gfx909",
     "gfx90c",
-    "gfx1033",
-    "gfx1035",
-    "gfx1036",
-    "gfx1103",
-    "gfx115",
+    *(f"gfx{n}" for n in (1033, 1035, 1036, 1103, 115)),
 )
 _ACCELERATOR_CLASS = 0x12  # where an MI300 is, having no display
 _VIDEO_MEMORY_HEAPS = (1, 2)
@@ -46,7 +44,9 @@ def _find(details: bool) -> Inventory:
     gpus, withheld = _gpu_nodes()
     if not gpus:
         if withheld:
-            return Inventory("denied", "a device cgroup denies this process every AMD GPU")
+            return Inventory(
+                "denied", "a device cgroup denies this process every AMD GPU", cause="cgroup"
+            )
         return _without_gpus()
     if not files.can_use("/dev/kfd"):
         return _missing.denied("/dev/kfd")

@@ -1,21 +1,15 @@
 """Numbers Intel GPUs in three steps: the driver's mask, SYCL's selector, then PyTorch's choice."""
 
-from __future__ import annotations
-
 import os
+from _collections_abc import Sequence
 
 from ..._host import files
-from ..._records import Record
+from ..._records import Device, Inventory, Record
 from .. import _masks
-from . import AFFINITY, ALLOWLIST, SELECTOR
 from ._scan import Gpus
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from ..._records import Device, Inventory
-
+AFFINITY, SELECTOR = "ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"
+ALLOWLIST = "SYCL_DEVICE_ALLOWLIST"
 _OURS = ("*", "level_zero")
 _SYCL_BACKENDS = (*_OURS, "opencl", "cuda", "hip", "native_cpu")
 _DEVICE_TYPES = ("*", "gpu", "cpu", "fpga")
@@ -28,7 +22,10 @@ class Parsed(Record):
 
 
 def parse_affinity(mask: str, tiles: Sequence[int], is_flat: bool) -> Parsed:
-    """A set of `N` or `N.M`, whose order has no effect. An entry out of range is skipped."""
+    """A set of `N` or `N.M`, whose order has no effect. An entry out of range is skipped.
+
+    Source: `parseAffinityMask` in intel/compute-runtime.
+    """
     if mask in ("", "default"):
         return Parsed({position: str(position) for position in range(len(tiles))})
     chosen: dict[int, list[str]] = {}
@@ -50,7 +47,10 @@ def parse_affinity(mask: str, tiles: Sequence[int], is_flat: bool) -> Parsed:
 
 
 def parse_selector(selector: str, count: int) -> Parsed:
-    """Terms such as `level_zero:0,1;opencl:cpu;!*:1`. Those with `!` come last, and win."""
+    """Terms such as `level_zero:0,1;opencl:cpu;!*:1`. Those with `!` come last, and win.
+
+    Source: sycl/doc/EnvironmentVariables.md in intel/llvm.
+    """
     terms = list(filter(None, selector.lower().split(";")))
     if not terms:
         return Parsed({}, doubt="SYCL does not say what an empty selector means")
@@ -86,14 +86,13 @@ def select(found: Inventory) -> Inventory:
     positions, affinity, selector = _apply(found)
     if selector and selector.doubt:
         return _masks.undecided(found, SELECTOR, selector.doubt)
-    reasons = []
-    if os.environ.get(AFFINITY):
-        reasons.append(_masks.explain(AFFINITY, affinity.entries, affinity.problem))
-    if selector:
-        reasons.append(_masks.explain(SELECTOR, selector.entries, selector.problem))
+    stages = {AFFINITY: affinity} if os.environ.get(AFFINITY) else {}
+    stages |= {SELECTOR: selector} if selector else {}
+    problems = {name: each.problem for name, each in stages.items()}
+    reasons = [_masks.explain(name, each.entries, each.problem) for name, each in stages.items()]
     if len(positions) < len((selector or affinity).entries):
         reasons.append("PyTorch lists only the newest family of GPUs, discrete before integrated")
-    return found.showing(list(positions), "; ".join(reasons))
+    return _masks.applied(found, list(positions), problems, "; ".join(reasons))
 
 
 def masks_for(devices: tuple[Device, ...], found: Inventory) -> dict[str, str]:
@@ -114,7 +113,8 @@ def _apply(found: Inventory) -> tuple[dict[int, int], Parsed, Parsed | None]:
     assert isinstance(found, Gpus)
     tiles = [unit.tiles for unit in found.units]
     affinity = parse_affinity(os.environ.get(AFFINITY, ""), tiles, found.is_flat)
-    # Level Zero has a driver for each family: discrete ones first, then the newer.
+    # Level Zero has a driver for each family: discrete ones first, then the newer. PyTorch keeps
+    # the first (c10/xpu/XPUFunctions.cpp).
     ranks = [(not unit.is_discrete, -unit.generation) for unit in found.units]
     listed = dict(enumerate(sorted(affinity.entries, key=ranks.__getitem__)))
     selector = None

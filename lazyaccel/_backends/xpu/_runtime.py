@@ -1,7 +1,5 @@
 """Starts Level Zero through its loader: for `init()`, or in a disposable child."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import sys
@@ -9,7 +7,7 @@ from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
 
 from ..._errors import InitError, LazyAccelError
 from ..._records import Record
-from . import SELECTOR, _mask
+from ._mask import SELECTOR, parse_selector
 
 _LOADER = "ze_loader.dll" if sys.platform == "win32" else "libze_loader.so.1"
 _GPU_ONLY, _GPU, _INTEGRATED = 1, 1, 1
@@ -92,7 +90,7 @@ def _gpus(loader: ctypes.CDLL) -> list[_Gpu]:
                 name = found.name.decode(errors="replace") or None
                 gpus.append(_Gpu(driver, device, name, not found.flags & _INTEGRATED))
     if SELECTOR in os.environ:
-        gpus = [gpus[n] for n in _mask.parse_selector(os.environ[SELECTOR], len(gpus)).entries]
+        gpus = [gpus[n] for n in parse_selector(os.environ[SELECTOR], len(gpus)).entries]
     gpus = [gpu for gpu in gpus if gpu.is_discrete] or gpus
     return [gpu for gpu in gpus if gpu.driver == gpus[0].driver]
 

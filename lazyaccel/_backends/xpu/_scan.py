@@ -1,18 +1,17 @@
 """Finds Intel GPUs on the i915 and xe drivers, in the order that ZE_AFFINITY_MASK counts them."""
 
-from __future__ import annotations
-
 import os
 
 from ..._host import files, pci
 from ..._records import Device, Inventory, Record
 from .. import _missing
-from . import HIERARCHY, ORDER
 
+HIERARCHY, ORDER = "ZE_FLAT_DEVICE_HIERARCHY", "ZE_ENABLE_PCI_ID_DEVICE_ORDER"
 _VENDOR = 0x8086
 _DRIVERS = ("i915", "xe")
 _INTEGRATED_SLOT = "0000:00:02."
 # The families that Intel's compute runtime supports, oldest first, with spans of their PCI ids.
+# Source: shared/source/dll/devices/devices_base.inl in intel/compute-runtime.
 _DISCRETE = {
     "dg1": ((0x4905, 0x4909),),
     "dg2": ((0x4F80, 0x4F88), (0x5690, 0x5697), (0x56A0, 0x56C2)),
@@ -73,7 +72,7 @@ def scan(details: bool) -> Inventory:
         numa_node = pci.numa_node(card) if details else None
         devices += [Device("xpu", pci_address=card, arch=family, numa_node=numa_node)] * copies
         units += [Unit(_is_discrete(card), generation, tiles // copies)] * copies
-    return Gpus("available", "", tuple(devices), None, tuple(units), is_flat)
+    return Gpus("available", "", tuple(devices), units=tuple(units), is_flat=is_flat)
 
 
 def has_only_integrated() -> bool:

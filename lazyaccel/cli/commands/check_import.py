@@ -3,8 +3,6 @@
 It needs no GPU. Exits 0 if no runtime started, 1 if one did, and 2 if it could not tell.
 """
 
-from __future__ import annotations
-
 import argparse
 import sys
 
@@ -22,8 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Late, since every other command would pay for them.
-    from ..._watch._check import check_import, check_name
-    from ..._watch._report import describe, describe_unwatched
+    from ..._tools.imports import check_import, check_name, describe, describe_unwatched
 
     # The current folder counts, as it does for `python -c "import MODULE"`.
     from_here = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))

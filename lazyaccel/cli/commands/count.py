@@ -1,10 +1,8 @@
 """Print how many devices this process can see."""
 
-from __future__ import annotations
-
 import argparse
 
-from ..._detect import device_count
+from ..._detect.queries import device_count
 from .._output import add_json_option, say, say_json
 
 

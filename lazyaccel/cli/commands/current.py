@@ -1,10 +1,8 @@
 """Print the backend that this process would use. With none, print nothing and exit 1."""
 
-from __future__ import annotations
-
 import argparse
 
-from ..._choice import current
+from ..._detect.choice import current
 from .._output import add_json_option, complain, say, say_json
 
 

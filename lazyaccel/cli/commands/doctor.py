@@ -4,13 +4,12 @@ Exit 1 if there is an accelerator that this process cannot use, or that no insta
 was built for although one is installed; otherwise 0.
 """
 
-from __future__ import annotations
-
 import argparse
 import textwrap
 
-from ..._choice import current
-from .._output import add_json_option, plain, say, say_json
+from ..._detect.choice import current
+from ..._words import plain
+from .._output import add_json_option, say, say_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..._doctor import findings, summary
+    from ..._tools.doctor import findings, summary
 
     found = findings()
     is_ok = not any(finding.is_fault for finding in found)

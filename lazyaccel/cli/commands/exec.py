@@ -4,8 +4,6 @@ The rank is the one given by torchrun, mpirun or srun. The exit code is the comm
 if it is not found, 126 if it cannot be run, and 2 if the rank cannot be pinned.
 """
 
-from __future__ import annotations
-
 import argparse
 
 from .._output import complain
@@ -33,8 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..._host.replace import replace_with
-    from ..._launch import bind_cpus, pin_before_exec
+    from ..._workers.launch import bind_cpus, pin_before_exec, replace_with
 
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:

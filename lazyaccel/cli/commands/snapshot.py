@@ -3,8 +3,6 @@
 It has no real UUID, user name or host name. `lazyaccel --from FILE` replays it.
 """
 
-from __future__ import annotations
-
 import argparse
 
 from .._output import add_json_option, say_json
@@ -16,11 +14,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..._simulate import capture
+    from ..._tools.snapshots import save, take
 
-    snapshot = capture.take()
+    snapshot = take()
     if arguments.output in (None, "-"):
         say_json(snapshot)
     else:
-        capture.save(snapshot, arguments.output)
+        save(snapshot, arguments.output)
     return 0

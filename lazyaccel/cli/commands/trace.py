@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from .._output import add_json_option, say
 
 if TYPE_CHECKING:
-    from ..._watch._findings import Event
+    from ..._tools.trace import Event
 
 _HEADLINES = {
     "start": "{backend} {was} started{where}",
@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..._watch._trace import trace  # Late, since every other command would pay for it.
+    from ..._tools.trace import trace
 
     words = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     if not words:

@@ -4,8 +4,6 @@ It compares the devices' count, identity and order, and what a forked child does
 fork tracker foretold. Exit 0 if all agrees, 1 if anything differs, 2 if it could not tell.
 """
 
-from __future__ import annotations
-
 import argparse
 
 from .._output import add_json_option, say, say_json, table
@@ -27,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..._verify import overall, verify
+    from ..._tools.verify import overall, verify
 
     checks = verify(arguments.backends)
     result = overall(checks)

@@ -1,0 +1,47 @@
+"""A backend whose devices are numbered nodes, with a mask of indices and a bridge for torch."""
+
+from .._host import files, hints, pci
+from .._host.process import Process
+from .._records import Device, Inventory, Sign
+from . import CATALOGUE, Backend, _masks, _missing, _signs
+
+
+class NumberedNodes(Backend):
+    what: str  # one device, in words
+    kind: str
+    vendor: int  # on the PCI bus
+    driver: str
+    node: str  # without its number
+    initialized_in: str  # the module that holds the bridge's `_initialized`
+    bad_fork: tuple[str, str]  # the module and the function
+    remedies: dict[str, str]
+
+    def scan(self, details: bool) -> Inventory:
+        nodes = [f"{self.node}{n}" for n in files.numbered("/dev", self.node.removeprefix("/dev/"))]
+        if not nodes:
+            cards = pci.from_vendor(self.vendor)
+            return _missing.unusable(self.what, cards, (self.driver,), f"{self.node}*")
+        if not (count := sum(map(files.can_use, nodes))):
+            return _missing.denied(nodes[0])
+        return Inventory("available", "", (Device(self.name, kind=self.kind),) * count)
+
+    def select(self, inventory: Inventory) -> Inventory:
+        return _masks.pick_by_position(inventory, self.masks)
+
+    def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
+        return _masks.by_position(self.select(self.scan(False)), devices, self.masks)
+
+    def signs(self, process: Process) -> Sign | None:
+        libraries = CATALOGUE[self.name].libraries
+        return (
+            _signs.bad_fork(process, *self.bad_fork)
+            or _signs.initialized(process, self.initialized_in)
+            or _signs.holding(process, libraries, lambda each: _signs.open_node(each, self.node))
+        )
+
+    def tools(self) -> "hints.BackendTools":
+        return super().tools().replace(remedies=self.remedies, model=self._model)
+
+    def _model(self, model: "hints.Model", count: int) -> None:
+        model.cards(count, self.vendor, 0, model.ACCELERATOR, self.driver)
+        model.nodes(*(f"{self.node.removeprefix('/dev/')}{n}" for n in range(count)))

@@ -1,0 +1,50 @@
+"""What the tools know of ROCm."""
+
+from uuid import NAMESPACE_OID, uuid5
+
+from .._model import Model
+from .._tools import BackendTools
+from . import _runtime, _scan
+
+
+def _model(model: Model, count: int) -> None:
+    nodes = "sys/devices/virtual/kfd/kfd/topology/nodes"
+    model.nodes("kfd")
+    model.files["usr/share/libdrm/amdgpu.ids"] = "1.0.0\n74A1,\t00,\tAMD Instinct MI300X\n"
+    for cpu in (0, 1):
+        model.write(f"{nodes}/{cpu}", gpu_id=0, properties="cpu_cores_count 48\nsimd_count 0")
+    for number, address in enumerate(
+        model.cards(count, 0x1002, 0x74A1, model.ACCELERATOR, "amdgpu")
+    ):
+        domain, bus, _ = address.split(":")
+        properties = {
+            "simd_count": 1216,
+            "gfx_target_version": 90402,
+            "domain": int(domain, 16),
+            "location_id": int(bus, 16) << 8,
+            "drm_render_minor": model.render_node(address),
+            "unique_id": uuid5(NAMESPACE_OID, f"rocm {number}").int >> 64,
+        }
+        node = f"{nodes}/{2 + number}"
+        model.write(model.pci(address), revision="0x00")
+        model.write(
+            node,
+            gpu_id=1000 + number,
+            properties="\n".join(f"{key} {value}" for key, value in properties.items()),
+        )
+        model.write(f"{node}/mem_banks/0", properties=f"heap_type 1\nsize_in_bytes {192 << 30}")
+
+
+TOOLS = BackendTools(
+    remedies={
+        "no-driver": "Install the amdgpu driver that comes with ROCm, and reboot.",
+        "container": "Start the container with `--device /dev/kfd --device /dev/dri`.",
+        "permission": "Run `sudo usermod -aG render,video $USER`, and log in again.",
+        "not-built": "Install the ROCm build of your framework: for torch, one marked +rocm.",
+    },
+    is_integrated=_scan.has_only_apus,
+    list_devices=_runtime.list_devices,
+    use_runtime=_runtime.create_queue,
+    model=_model,
+    inert_settings=(_scan.OVERRIDE,),
+)

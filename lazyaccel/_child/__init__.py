@@ -1,0 +1,1 @@
+"""Fresh Python processes that talk over pipes of their own, and always end."""

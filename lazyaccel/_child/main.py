@@ -1,0 +1,67 @@
+"""What runs first in every Child."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import Any
+
+from .channel import Channel, adopt
+
+#: Set by the parent, and removed once the child has turned out to be a Python that obeys it.
+STARTING_VARIABLE = "_LAZYACCEL_CHILD_STARTING"
+
+
+def main() -> None:
+    os.environ.pop(STARTING_VARIABLE, None)
+    target, argument, *ends = sys.argv[1:]
+    del sys.argv[1:]
+    reader, writer, lifeline = (adopt(int(end)) for end in ends)
+    _die_with_parent(lifeline)
+    channel = Channel(reader, writer)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # "Ignored" survives exec, and breaks wait().
+        # A fork that returns into the target must not answer in this process's name.
+        os.register_at_fork(after_in_child=channel.close)
+    resolve(target)(channel, argument)
+
+
+def resolve(target: str) -> Any:
+    """Import "module:function"."""
+    module, _, function = target.partition(":")
+    return getattr(import_module(module), function)
+
+
+def _die_with_parent(lifeline: int) -> None:
+    """End when the lifeline closes. The parent holds its other end, and never writes."""
+    if _have_kernel_watch(lifeline):
+        return
+    import threading
+
+    def exit_on_close() -> None:
+        os.read(lifeline, 1)
+        if sys.platform != "win32":
+            os.killpg(0, signal.SIGKILL)
+        os._exit(1)
+
+    threading.Thread(target=exit_on_close, daemon=True).start()
+
+
+def _have_kernel_watch(lifeline: int) -> bool:
+    """Ask Linux to kill the whole group itself, which takes neither a thread nor the GIL."""
+    if sys.platform != "linux":
+        return False
+    import fcntl
+    import select
+
+    try:
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    except OSError:  # an emulated kernel
+        return False
+    already_closed = select.poll()
+    already_closed.register(lifeline)
+    if already_closed.poll(0):
+        os._exit(1)
+    return True

@@ -1,0 +1,268 @@
+"""Third parties' backends: finds them, checks them, and keeps their faults from spreading.
+
+It is imported only when there is one.
+"""
+
+from _thread import get_ident
+from collections.abc import Callable, Container
+from importlib import import_module
+
+from .._backends import Backend
+from .._errors import LazyAccelError
+from .._host import (
+    PLUGINS,
+    cached,
+    files,
+    forget_conclusions,
+    forking,
+    hints,
+    is_being_imported,
+    packages,
+    watch_variables,
+)
+from .._host.process import Process
+from .._records import Device, Inventory, Sign
+
+_STATES = ("available", "absent", "no-driver", "denied", "masked", "broken", "unknown")
+_STAGES = ("uncertain", "failed", "started", "inherited")
+_FIELD_TYPES = {
+    **dict.fromkeys(("kind", "name", "uuid", "pci_address", "arch"), str),
+    **dict.fromkeys(("index", "memory", "numa_node"), int),
+    "capability": tuple,
+}
+
+
+class PluginError(Exception):
+    """A third party's method raised, or returned what it may not."""
+
+
+def discover(reserved: Container[str]) -> tuple[str, ...]:
+    """The name of each module in the namespace. None is imported."""
+    names = set()
+    for entry in packages.entries(PLUGINS):
+        name, dot, _ = entry.partition(".")
+        inside = [] if dot else packages.entries(PLUGINS, entry)
+        is_module = entry.endswith((".py", ".so", ".pyd")) or any(
+            each.startswith("__init__.") for each in inside
+        )
+        if is_module and name.isidentifier() and not name.startswith("_"):
+            names.add(f"{PLUGINS}.{name}" if name in reserved else name)
+    return tuple(sorted(names))
+
+
+def load(name: str) -> Backend:
+    """The backend of a module that `discover` named, or a stand-in that says what is wrong."""
+    if "." in name:
+        return Broken(name, f"the name {name.partition('.')[2]!r} is taken: rename the plugin")
+    outcomes, module = _outcomes(), f"{PLUGINS}.{name}"
+    if name in outcomes:
+        return outcomes[name]
+    # That thread may need a lock which another library's fork hook has taken.
+    if get_ident() in forking and is_being_imported(module):
+        forget_conclusions()
+        return NotYetLoaded(name, f"another thread was importing {module} at a fork")
+    try:
+        # No lock is held, for the plugin may ask lazyaccel things or wait for a thread that does.
+        found = vars(import_module(module))
+        if "BACKEND" not in found and is_being_imported(module):
+            forget_conclusions()  # They would go on leaving it out.
+            return Broken(name, f"{module} is still being imported")
+        if "BACKEND" not in found:
+            raise AttributeError("it defines no BACKEND")
+        backend: Backend = Guarded(found["BACKEND"])
+        if backend.name != name:
+            raise ValueError(f"its backend is named {backend.name!r}, and not after the module")
+    except (Exception, SystemExit) as error:
+        reason = f"{module} cannot be loaded: {_describe(error)}"
+        if files.may_pass(error):
+            forget_conclusions()
+            return NotYetLoaded(name, reason)
+        backend = Broken(name, reason)
+    return outcomes.setdefault(name, backend)
+
+
+@cached
+def _outcomes() -> dict[str, Backend]:
+    """What each import gave, until `refresh()`."""
+    return {}
+
+
+class Broken(Backend):
+    """A plugin that never loaded. It is built for nothing, and is no hazard to a fork."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        self.name, self._reason = name, reason
+
+    def scan(self, details: bool) -> Inventory:
+        return Inventory("broken", self._reason, cause="plugin")
+
+    def start(self) -> None:
+        raise LazyAccelError(f"cannot start {self.name}: {self._reason}")
+
+
+class NotYetLoaded(Broken):
+    """A plugin that cannot be loaded just now, through no fault of its own. It may have started."""
+
+    def signs(self, process: Process) -> Sign | None:
+        raise OSError(self._reason)
+
+
+class Guarded(Backend):
+    """A third party's backend, with all that it declares and returns checked."""
+
+    def __init__(self, backend: Backend) -> None:
+        _check_declarations(backend)
+        self.backend = backend
+        self.name, self.device_type = backend.name, backend.device_type
+        self.dist_backend = backend.dist_backend
+        self.masks, self.settings = tuple(backend.masks), tuple(backend.settings)
+        # With no package named, the plugin is itself the binding, and so is always built.
+        self.packages = dict(backend.packages) or {f"{self.name} plugin": ""}
+        self.last_resort = backend.last_resort is True
+        watch_variables((*self.masks, *self.settings))
+
+    def scan(self, details: bool) -> Inventory:
+        try:
+            self._try_signs()
+            found: Inventory = self._call("scan", self._inventory_fault, details)
+        except PluginError as error:
+            return Inventory("broken", str(error), cause="plugin")
+        return found
+
+    def select(self, inventory: Inventory) -> Inventory:
+        forget_conclusions()  # It may read more than the masks that it declares.
+        try:
+            found: Inventory = self._call("select", self._selection_fault, inventory)
+        except PluginError as error:
+            return Inventory("broken", str(error), cause="plugin")
+        return found
+
+    def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
+        try:
+            variables: dict[str, str] = self._call("restrict", _variables_fault, devices)
+        except PluginError as error:
+            raise LazyAccelError(str(error)) from error
+        return variables
+
+    def signs(self, process: Process) -> Sign | None:
+        sign: Sign | None = self._call("signs", _sign_fault, process)
+        return sign
+
+    def start(self) -> None:
+        self.backend.start()
+
+    def objection(self, inventory: Inventory, toolkit: str | None) -> str | None:
+        try:
+            return str(self._call("objection", lambda _: None, inventory, toolkit) or "") or None
+        except PluginError:  # Not knowing is no objection.
+            return None
+
+    def tools(self) -> "hints.BackendTools":
+        default = super().tools()
+        try:
+            tools = self._call("tools", lambda _: None)
+        except PluginError:  # Each tool then says what it lacks, and the other backends go on.
+            return default
+        return tools if isinstance(tools, type(default)) else default
+
+    def _try_signs(self) -> None:
+        """Faulty signs make every fork look unsafe, so the report has to show them."""
+        if type(self.backend).signs is not Backend.signs:
+            try:
+                self.signs(Process())
+            except PluginError as error:
+                if not isinstance(error.__cause__, OSError):  # as Process raises with no /proc
+                    raise
+
+    def _call(
+        self, method: str, find_fault: Callable[..., str | None], *arguments: object
+    ) -> "hints.Any":
+        try:
+            result = getattr(self.backend, method)(*arguments)
+            fault = find_fault(result)
+        except (Exception, SystemExit) as error:
+            if files.may_pass(error):
+                raise
+            raise PluginError(f"{self.name}'s {method}() raised {_describe(error)}") from error
+        if fault:
+            raise PluginError(f"{self.name}'s {method}() returned {fault}")
+        return result
+
+    def _inventory_fault(self, found: object) -> str | None:
+        if not isinstance(found, Inventory):
+            return f"{type(found).__name__}, not an Inventory"
+        if found.state not in _STATES:
+            return f"the state {found.state!r}, which is not one of {', '.join(_STATES)}"
+        if not isinstance(found.reason, str) or not isinstance(found.driver_version, str | None):
+            return "a reason or a driver version that is not a string"
+        if not isinstance(found.devices, tuple) or not all(map(self._is_device, found.devices)):
+            return f"devices that are not a tuple of well-formed Device({self.name!r}, ...)"
+        if found.state == "available":
+            return None if found.devices else "the state 'available' with no device"
+        if found.visible:
+            return f"the state {found.state!r} with a numbered device"
+        return None if found.reason else f"the state {found.state!r} without a reason"
+
+    def _selection_fault(self, found: "hints.Any") -> str | None:
+        if fault := self._inventory_fault(found):
+            return fault
+        indices = [device.index for device in found.visible]
+        if found.state == "available" and indices != list(range(len(indices) or 1)):
+            return "devices that are not numbered from 0: use Inventory.showing()"
+        return None
+
+    def _is_device(self, device: object) -> bool:
+        return (
+            isinstance(device, Device)
+            and device.backend == self.name
+            and all(isinstance(vars(device)[f], kind | None) for f, kind in _FIELD_TYPES.items())
+        )
+
+
+def _check_declarations(backend: object) -> None:
+    if not isinstance(backend, Backend):
+        raise TypeError(f"a backend is an instance of a lazyaccel.Backend subclass: {backend!r}")
+    name = getattr(backend, "name", None)
+    if not (isinstance(name, str) and name.isascii() and name.isidentifier() and name.islower()):
+        raise ValueError(f"a backend's name is a lower-case identifier, unlike {name!r}")
+    if type(backend).scan is Backend.scan:
+        raise TypeError(f"the backend {name!r} does not define scan()")
+    if not isinstance(backend.device_type, str | None) or not isinstance(backend.dist_backend, str):
+        raise TypeError(f"{name}'s device_type and dist_backend must be strings")
+    for field in ("masks", "settings"):
+        variables = getattr(backend, field)
+        if not isinstance(variables, tuple | list) or not all(map(_is_identifier, variables)):
+            raise TypeError(f"{name}'s {field} must be a tuple of variables' names: {variables!r}")
+    pairs = backend.packages.items() if hasattr(backend.packages, "items") else [(None, None)]
+    if not all(isinstance(package, str) and _is_identifier(module) for package, module in pairs):
+        raise TypeError(
+            f"{name}'s packages must map each package to a top-level module, as "
+            f"{{'torch': 'torch_{name}'}} does: {backend.packages!r}"
+        )
+
+
+def _is_identifier(value: object) -> bool:
+    return isinstance(value, str) and value.isidentifier()
+
+
+def _sign_fault(sign: object) -> str | None:
+    if sign is None or (
+        isinstance(sign, Sign) and sign.stage in _STAGES and isinstance(sign.evidence, str)
+    ):
+        return None
+    return f"{sign!r}, not None or a Sign whose stage is one of {', '.join(_STAGES)}"
+
+
+def _variables_fault(variables: object) -> str | None:
+    if isinstance(variables, dict) and all(
+        _is_identifier(name) and isinstance(value, str) for name, value in variables.items()
+    ):
+        return None
+    return f"{variables!r}, not a dict of variables and their text"
+
+
+def _describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:  # Even its __str__ is the third party's.
+        return type(error).__name__

@@ -1,0 +1,101 @@
+"""Knows which backends there are, and puts questions to them so that none can raise."""
+
+import os
+
+from .._backends import CATALOGUE, Backend
+from .._host import (
+    PLUGINS,
+    VariableError,
+    cached,
+    forget_conclusions,
+    load,
+    once,
+    packages,
+    watch_variables,
+)
+from .._records import Inventory
+
+_RESERVED = (*CATALOGUE, "cpu")
+
+_loaded: dict[str, Backend] = {}  # the built-in ones that a question has reached
+_registered: dict[str, tuple[Backend, Backend]] = {}  # each as it was given, and guarded
+
+
+def backends() -> tuple[str, ...]:
+    """Return the names of all backends, in priority order, whether or not they are here."""
+    return (*third_parties(), *CATALOGUE)
+
+
+def register(backend: Backend) -> None:
+    """Add a backend to this process, ahead of plugins and of the built-in ones.
+
+    Raises:
+        TypeError, ValueError: It is malformed, or its name is taken.
+    """
+    from .plugins import Guarded
+
+    guarded = Guarded(backend)
+    name = guarded.name
+    if name in _RESERVED or _registered.setdefault(name, (backend, guarded))[0] is not backend:
+        raise ValueError(f"the name {name!r} is taken: give the backend another")
+    # Nothing else rests on which backends there are, and a probe's child must not run again.
+    forget_conclusions()
+
+
+def check_name(name: str, source: str = "backend") -> str:
+    if not isinstance(name, str) or (name not in CATALOGUE and name not in third_parties()):
+        raise ValueError(f"unknown {source} {name!r}: choose from {', '.join(backends())}")
+    return name
+
+
+def get(name: str) -> Backend:
+    if check_name(name) not in CATALOGUE:
+        from . import plugins
+
+        return _registered[name][1] if name in _registered else plugins.load(name)
+    if name not in _loaded:
+        backend = load(f"_backends.{name}").BACKEND
+        watch_variables((*backend.masks, *backend.settings))
+        _loaded[name] = backend
+    return _loaded[name]
+
+
+def third_parties() -> tuple[str, ...]:
+    try:
+        plugins = _plugin_names()
+    except OSError:
+        forget_conclusions()
+        plugins = ()
+    return tuple(dict.fromkeys((*_registered, *plugins))) if _registered else plugins
+
+
+@cached
+def _plugin_names() -> tuple[str, ...]:
+    if not packages.folders(PLUGINS):
+        return ()
+    from .plugins import discover
+
+    return discover(_RESERVED)
+
+
+def inventory(name: str, *, details: bool = False, masked: bool = True) -> Inventory:
+    """A backend's devices, numbered under the present masks unless `masked` is false."""
+    backend = get(name)
+    try:
+        found = _scan(backend, details, tuple(map(os.environ.get, backend.settings)))
+        if not found.lasting:
+            forget_conclusions()
+            found = backend.scan(details)
+        return backend.select(found) if masked and found.state == "available" else found
+    except (VariableError, ImportError):  # Neither says anything about the machine.
+        raise
+    except Exception as error:
+        forget_conclusions()  # It may pass, so nothing may be remembered on its account.
+        if isinstance(error, OSError):
+            return Inventory("unknown", f"the machine could not be read: {error}")
+        return Inventory("broken", f"looking for it raised {type(error).__name__}: {error}")
+
+
+@once
+def _scan(backend: Backend, details: bool, settings: tuple[str | None, ...]) -> Inventory:
+    return backend.scan(details)

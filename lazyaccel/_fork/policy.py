@@ -1,0 +1,122 @@
+"""Whether it is safe to fork, and what to do about a fork that is not."""
+
+import os
+import sys
+import warnings
+from _collections_abc import Iterable
+
+from .._errors import UnsafeForkError, UnsafeForkWarning
+from .._host import hints, no_fork
+from .._records import Hazard
+from .tracker import tracker
+
+_POLICIES = ("ignore", "warn", "raise")
+_policy = "ignore"
+_auditing = False
+
+
+def fork_hazards() -> tuple[Hazard, ...]:
+    """Return a Hazard for each runtime, whoever started it, that a fork now could not use."""
+    return tracker.hazards()
+
+
+def is_fork_safe() -> bool:
+    """Return whether there is no hazard, certain or not."""
+    return not tracker.look()
+
+
+def require_fork_safe() -> None:
+    """Raise UnsafeForkError if there is any hazard."""
+    if hazards := fork_hazards():
+        raise UnsafeForkError(_unsafe_message(hazards))
+
+
+def safe_start_method(preferred: str | None = None) -> str:
+    """Return `preferred`, or else multiprocessing's start method; but "spawn" if there is a hazard.
+
+    Raises:
+        ValueError: This platform has no such method.
+    """
+    import multiprocessing
+
+    methods = multiprocessing.get_all_start_methods()  # The first is the default.
+    if preferred is not None and preferred not in methods:
+        raise ValueError(f"unknown start method {preferred!r}: choose from {', '.join(methods)}")
+    if not is_fork_safe():
+        return "spawn"
+    return preferred or multiprocessing.get_start_method(allow_none=True) or methods[0]
+
+
+def in_bad_fork(backend: str | None = None) -> bool:
+    """Return whether this process descends, by forks alone, from one that had the hazard."""
+    return any(sign.stage == "inherited" for sign in tracker.look(backend).values())
+
+
+def is_initialized(backend: str | None = None) -> bool:
+    """Return whether anyone has started the runtime, or by default any, in this process."""
+    return any(sign.stage == "started" for sign in tracker.look(backend).values())
+
+
+def on_unsafe_fork(policy: "hints.Policy") -> None:
+    """Choose what `os.fork()` does when there is a hazard. `subprocess` is never affected.
+
+    Raises:
+        ValueError: The policy is not "ignore", "warn" or "raise".
+    """
+    global _policy, _auditing
+    if policy not in _POLICIES:
+        raise ValueError(f"unknown fork policy {policy!r}: choose from {', '.join(_POLICIES)}")
+    with no_fork:
+        _policy = policy
+        if policy != "ignore" and not _auditing:
+            # A fork hook's exception is ignored; an audit hook's stops the fork.
+            sys.addaudithook(_audit)
+            _auditing = True
+
+
+def adopt_policy(variable: str) -> None:
+    """Take the policy from a variable. A typo there must not make `import lazyaccel` fail."""
+    try:
+        on_unsafe_fork(os.environ[variable])  # type: ignore[arg-type]
+    except ValueError as error:
+        _warn(RuntimeWarning(f"{variable} is ignored: {error}"))
+
+
+def describe(hazards: Iterable[Hazard]) -> str:
+    """The evidence and the culprit of each hazard, for an error message."""
+    lines, unwatched = [], False
+    for hazard in hazards:
+        lines.append(f"  {hazard.backend}: {hazard.evidence}")
+        if hazard.origin is None:
+            unwatched = True
+        else:
+            from .stacks import blame
+
+            lines.append(f"    started at {blame(hazard.origin)}")
+    if unwatched:
+        lines.append(
+            "To find the line that started it, run `lazyaccel trace your_script.py`, or call "
+            "lazyaccel.watch() before any other import."
+        )
+    return "\n".join(lines)
+
+
+def _unsafe_message(hazards: tuple[Hazard, ...]) -> str:
+    verb = "has" if any(hazard.certain for hazard in hazards) else "may have"
+    return (
+        f"a device runtime {verb} started, so a forked child that uses the device can hang or "
+        f'crash:\n{describe(hazards)}\nFork before that, or use the "spawn" start method.'
+    )
+
+
+def _audit(event: str, arguments: tuple[object, ...]) -> None:
+    if event not in ("os.fork", "os.forkpty"):
+        return
+    if _policy == "raise":
+        require_fork_safe()
+    elif _policy == "warn" and (hazards := fork_hazards()):
+        _warn(UnsafeForkWarning(_unsafe_message(hazards)))
+
+
+def _warn(warning: Warning) -> None:
+    warnings.warn(warning, stacklevel=3)

@@ -1,0 +1,140 @@
+"""Keeps what is known of each runtime in this process, and hands it down through forks."""
+
+import os
+import sys
+from _thread import get_ident
+
+from .._backends import CATALOGUE
+from .._detect import registry
+from .._host import after_fork, blind_forks, hints, on_real_machine
+from .._host.process import Process
+from .._records import Hazard, Sign
+
+
+class _Unread(Sign):
+    """It stands in for signs that could not be read: a false "safe" is the worst answer."""
+
+
+_STARTING = Sign("uncertain", "lazyaccel.init() is starting it.")
+_NOT_LOOKED_AT = _Unread("uncertain", "Its signs could not be read before the fork.")
+_STRENGTH = ("uncertain", "failed", "started")
+
+
+def read_signs(name: str, process: Process) -> Sign | None:
+    """What a backend sees in a process. Whatever is simulated, it reads the real machine."""
+    if (vendor := CATALOGUE.get(name)) and not (
+        process.libraries(*vendor.libraries)
+        or any(module in sys.modules for module in vendor.modules)
+        or (vendor.renamed_by and vendor.renamed_by in os.environ)
+    ):
+        return None
+    backend, thread = registry.get(name), get_ident()
+    is_nested = thread in on_real_machine
+    try:
+        on_real_machine.add(thread)
+        return backend.signs(process)
+    finally:
+        if not is_nested:
+            on_real_machine.discard(thread)
+
+
+class Tracker:
+    def __init__(self) -> None:
+        #: The stack that started each runtime, where somebody saw it.
+        self.origins: dict[str, hints.StackSummary] = {}
+        #: The runtimes that `init()` is starting at this moment.
+        self.starting: set[str] = set()
+        # Signs can fade, as a thread does while it is busy, but a runtime never becomes unstarted.
+        self._recorded: dict[str, Sign] = {}
+        self._uncertain: dict[str, Sign] = {}  # as of the last look
+        self._inherited: dict[str, Hazard] = {}
+        self._provisional: set[str] = set()  # inherited only because the parent could not be read
+        # Whose state this is: an ancestor's, if this module could not be loaded before its fork.
+        self._pid = min(blind_forks - {os.getpid()}, default=os.getpid())
+        self._fork_was_seen = False  # whether the parent was looked at just before the fork
+
+    def look(self, backend: str | None = None) -> dict[str, Sign]:
+        """Read the process, and return the signs of one backend or of all, in priority order."""
+        if self._pid != os.getpid():  # Native code forked, and ran no hook.
+            self.inherit(seen=False)
+        names = registry.backends() if backend is None else (registry.check_name(backend),)
+        process = Process(fork_was_seen=self._fork_was_seen)
+        signs = {name: self._update(name, process) for name in names}
+        return {name: sign for name, sign in signs.items() if sign is not None}
+
+    def hazards(self, backend: str | None = None) -> tuple[Hazard, ...]:
+        return tuple(self._as_hazard(name, sign) for name, sign in self.look(backend).items())
+
+    def record(self, name: str, sign: Sign) -> None:
+        """Remember a sign for good. Only a stronger one replaces it."""
+        if _STRENGTH.index(sign.stage) > _STRENGTH.index(
+            self._recorded.setdefault(name, sign).stage
+        ):
+            self._recorded[name] = sign
+
+    def _update(self, name: str, process: Process) -> Sign | None:
+        if name in self._provisional:
+            self._reconsider(name, process)
+        if hazard := self._inherited.get(name):
+            return Sign("inherited", hazard.evidence)
+        if name in self._recorded and self._recorded[name].stage == "started":
+            return self._recorded[name]
+        sign = self._read(name, process)
+        if sign is None and name in self.starting:
+            sign = _STARTING
+        if sign is None:
+            self._uncertain.pop(name, None)
+        elif sign.stage == "inherited":
+            self._inherited[name] = self._as_hazard(name, sign)
+            return sign
+        elif sign.stage == "uncertain":
+            self._uncertain[name] = sign
+        else:
+            self.record(name, sign)
+        return self._recorded.get(name, sign)
+
+    def _read(self, name: str, process: Process) -> Sign | None:
+        try:
+            return read_signs(name, process)
+        except Exception as error:
+            evidence = f"Its signs could not be read ({type(error).__name__}: {error})."
+            return _Unread("uncertain", evidence)
+
+    def _reconsider(self, name: str, process: Process) -> None:
+        """A poisoned child can look clean, but not so clean that the runtime is not even loaded."""
+        found_before = process.libraries_found
+        sign = self._read(name, process)
+        is_loaded = process.libraries_found > found_before
+        if sign is None and not is_loaded:
+            self._inherited.pop(name, None)
+        if is_loaded or not isinstance(sign, _Unread):
+            self._provisional.discard(name)
+
+    def _as_hazard(self, name: str, sign: Sign) -> Hazard:
+        is_certain = sign.stage != "uncertain"
+        return self._inherited.get(name) or Hazard(
+            name, sign.evidence, is_certain, self.origins.get(name)
+        )
+
+    def inherit(self, seen: bool = True) -> None:
+        unread = dict.fromkeys(
+            registry.backends() if self._pid in blind_forks else (), _NOT_LOOKED_AT
+        )
+        signs = {
+            **unread,
+            **self._uncertain,
+            **dict.fromkeys(self.starting, _STARTING),
+            **self._recorded,
+        }
+        for name, sign in signs.items():
+            if isinstance(sign, _Unread) and name not in self._inherited:
+                self._provisional.add(name)
+            evidence = f"Inherited from process {self._pid}: {sign.evidence}"
+            self._inherited.setdefault(name, self._as_hazard(name, sign.replace(evidence=evidence)))
+        for state in (self.starting, self._uncertain, self._recorded):
+            state.clear()
+        self._pid, self._fork_was_seen = os.getpid(), seen
+
+
+tracker = Tracker()
+after_fork(tracker.inherit)

@@ -1,0 +1,94 @@
+"""Crosses what is installed with what is there, and says what is wrong and what to do."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from ..._backends._tools import Finding
+from ..._detect import choice, registry
+from ..._detect.choice import OVERRIDE_VARIABLE, current
+from ..._detect.queries import device_count
+from ..._errors import LazyAccelError
+from ..._host import ROOT_VARIABLE, files, root
+from ..._words import counted
+from . import _frameworks, _states
+
+
+def findings() -> tuple[Finding, ...]:
+    """All that doctor has to say, faults first. It starts no runtime in this process."""
+    if root() and not files.exists("/"):
+        raise LazyAccelError(f"{ROOT_VARIABLE}={root()!r} is not a folder: unset it.")
+    try:
+        by_backend = {name: list(_examine(name)) for name in registry.backends()}
+    except OSError as error:
+        raise LazyAccelError(f"the machine could not be read: {error}") from error
+    has_working = any(_works(name, found) for name, found in by_backend.items())
+    found = [_excused(finding, has_working) for of_one in by_backend.values() for finding in of_one]
+    if any(registry.inventory(name, masked=False).devices for name in _accelerators()):
+        # Windows and WSL2 leave every other vendor in doubt, which matters only to its own builds.
+        found = [f for f in found if f.code != "unknown" or _is_wanted(str(f.backend))]
+    found += _surroundings()
+    return tuple(sorted(found, key=lambda finding: not finding.is_fault))
+
+
+def summary(found: Sequence[Finding]) -> str:
+    """The last word on these findings."""
+    if faults := sum(finding.is_fault for finding in found):
+        return f"Found {counted(faults, 'fault')}."
+    present = [name for name in _accelerators() if registry.inventory(name).visible]
+    if chosen := current():
+        seen = counted(device_count(chosen), "device")
+        return f"No fault. This process would use {chosen}, with {seen}."
+    if os.environ.get(OVERRIDE_VARIABLE):
+        return "No fault. This process would use the CPU."
+    if present:
+        return f"No fault. {' and '.join(present)} can be used once a framework is installed."
+    return "No fault. No accelerator was found."
+
+
+def _accelerators() -> list[str]:
+    """The backends but for a last resort, whose devices are the others' again, or CPUs."""
+    return [name for name in registry.backends() if not registry.get(name).last_resort]
+
+
+def _examine(name: str) -> Iterator[Finding]:
+    backend, hardware = registry.get(name), registry.inventory(name, masked=False)
+    if hardware.state == "absent":
+        return
+    diagnose = backend.tools().diagnose
+    own = list(diagnose(hardware, _frameworks.toolkits(name))) if diagnose else []
+    if hardware.state == "available":
+        yield from _states.of_masks(backend, registry.inventory(name))
+    elif not own:
+        yield _states.of_hardware(backend, hardware)
+    yield from own
+    if hardware.state not in ("unknown", "broken") and not backend.last_resort:
+        yield from _frameworks.not_built_for(backend)
+
+
+def _is_wanted(name: str) -> bool:
+    return bool(choice.built_by(name) or registry.inventory(name, masked=False).devices)
+
+
+def _works(name: str, found: Sequence[Finding]) -> bool:
+    is_usable = name in _accelerators() and registry.inventory(name).state == "available"
+    return is_usable and not any(finding.is_fault for finding in found)
+
+
+def _excused(finding: Finding, has_working: bool) -> Finding:
+    backend = registry.get(str(finding.backend))
+    is_integrated = backend.tools().is_integrated
+    if finding.is_fault and has_working and is_integrated and is_integrated():
+        advice = f"It is an integrated GPU beside a working one. To use it too: {finding.advice}"
+        return finding.replace(advice=advice, is_fault=False)
+    return finding.replace(is_fault=False) if backend.last_resort else finding
+
+
+def _surroundings() -> Iterator[Finding]:
+    if forced := os.environ.get(OVERRIDE_VARIABLE):
+        problem = f"{OVERRIDE_VARIABLE}={forced!r} decides the backend, whatever is here."
+        yield Finding(None, "override", problem, "Unset it to let lazyaccel choose.", False)
+    states = {registry.inventory(name, masked=False).state for name in _accelerators()}
+    if states == {"absent"} and files.in_container():
+        problem = "This is a container, and no accelerator shows in it."
+        advice = "If the host has one, start the container with it, as by `--gpus` or `--device`."
+        yield Finding(None, "container", problem, advice, False)

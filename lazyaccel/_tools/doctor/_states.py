@@ -1,0 +1,96 @@
+"""The advice that follows from a state and its cause, whoever made the hardware."""
+
+import os
+from collections.abc import Iterator
+
+from ..._backends import Backend
+from ..._backends._tools import Finding
+from ..._host import files
+from ..._records import Inventory
+from ..._words import counted
+from . import _access
+
+_CGROUP_ADVICE = (
+    "Ask the scheduler for a device, as with `srun --gpus=1`, or start the container with one. "
+    "For a systemd service, see its DevicePolicy and DeviceAllow."
+)
+_GENERAL_ADVICE = {
+    "no-driver": "Install the vendor's kernel driver, and reboot.",
+    "container": "Start the container with the device, as by Docker's `--device`.",
+    "no-node": "Reload the driver or reboot, so that udev creates the node. If this is a container "
+    "or a sandbox, pass the node into it.",
+    "permission": "Give this user read and write access to the device nodes.",
+    "broken": "Look for the driver's errors in `sudo dmesg`. If it is only slow, raise "
+    "LAZYACCEL_TIMEOUT.",
+    "unknown": "`lazyaccel verify` asks the runtime itself, where one is installed.",
+}
+
+
+def of_hardware(backend: Backend, found: Inventory) -> Finding:
+    """Why a backend offers no device even without masks."""
+    if found.state == "unknown":
+        problem = f"It is not known whether a device can be used: {found.reason}."
+        return Finding(backend.name, "unknown", problem, _remedy(backend, "unknown"), False)
+    if found.cause == "plugin":  # That is no evidence of any hardware.
+        advice = "Update or uninstall the package that provides it. Other backends are unharmed."
+        return Finding(backend.name, "plugin", f"Its plugin fails: {found.reason}.", advice, False)
+    problem = f"No device can be used: {found.reason}."
+    if found.state != "denied":
+        return Finding(backend.name, found.state, problem, _remedy(backend, found.state))
+    code, cause, advice = _denial(backend, found)
+    return Finding(backend.name, code, f"{problem} {cause}".strip(), advice)
+
+
+def of_masks(backend: Backend, found: Inventory) -> Iterator[Finding]:
+    """A mask that hides everything or has a bad entry. One that picks some devices is meant."""
+    values = {name: os.environ[name] for name in backend.masks if name in os.environ}
+    named = found.variables
+    problem = f"{found.reason}."
+    if not named and values:
+        problem += f" Here {', '.join(f'{name}={value!r}' for name, value in values.items())}."
+    variables = " and ".join(named or values) or "the mask"
+    total, visible = len(found.devices), len(found.visible)
+    unmasked = counted(total, "device")
+    advice = f"Correct or unset {variables}. Without a mask this process has {unmasked}."
+    if found.state != "available":
+        yield Finding(backend.name, found.state, problem, advice, found.state != "unknown")
+    elif found.cause == "mask-cut-short":
+        problem += f" That leaves {counted(visible, 'device')}."
+        yield Finding(backend.name, "mask-cut-short", problem, advice, visible < total)
+
+
+def _denial(backend: Backend, found: Inventory) -> tuple[str, str, str]:
+    """A code, a sentence on the cause, and the advice."""
+    node = found.node
+    is_refused = node and files.exists(node) and not files.can_use(node)
+    cause, group = _access.refusal(node) if node and is_refused else ("", "")
+    if cause == "cgroup":
+        return "cgroup", f"The mode of {node} allows it, so a cgroup is the cause.", _CGROUP_ADVICE
+    if cause == "login":
+        why = f"This user joined the {group} group after this session began."
+        return "permission", why, "Log in again, or restart the service."
+    if cause == "group":
+        advice = f"Run `sudo usermod -aG {group} $USER`, and log in again."
+        if files.in_container() or group.isdigit():
+            advice = f"Join that group. For a container: `--group-add $(stat -c %g {node})`."
+        return (
+            "permission",
+            f"{node} is for the {group} group, and this user is outside it.",
+            advice,
+        )
+    if cause == "mode":
+        return (
+            "permission",
+            f"The mode of {node} refuses this user.",
+            _remedy(backend, "permission"),
+        )
+    if found.cause == "cgroup":
+        return "cgroup", "", f"{_CGROUP_ADVICE} Otherwise check the nodes' owner and mode."
+    code = found.cause or "permission"
+    return code, "", _remedy(backend, code)
+
+
+def _remedy(backend: Backend, problem: str) -> str:
+    return backend.tools().remedies.get(problem) or _GENERAL_ADVICE.get(
+        problem, _GENERAL_ADVICE["unknown"]
+    )

@@ -1,0 +1,73 @@
+"""Knows which modules each thread is in the middle of importing, and tells when that changes."""
+
+import sys
+import threading
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from ..._host import may_import
+
+# Every first import passes through its _load_unlocked. Unlike a wrapped loader, a wrapper there
+# changes nothing that a module can see.
+_machinery: Any = sys.modules["_frozen_importlib"]
+
+
+class _Imports(threading.local):
+    def __init__(self) -> None:
+        self.specs: list[ModuleSpec] = []
+        self.is_telling = False  # The listener may itself import.
+
+
+_thread = _Imports()
+_listener: Callable[[str | None], None] | None = None
+_is_installed = False
+
+
+def current() -> list[ModuleSpec]:
+    """This thread's imports, outermost first. The list stays up to date."""
+    return _thread.specs
+
+
+def listen(listener: Callable[[str | None], None] | None) -> None:
+    """Set the one listener, or remove it.
+
+    It gets None just before an import joins `current()`, and the name just before it leaves.
+    """
+    global _listener, _is_installed
+    _listener = listener
+    if listener and not _is_installed:
+        _machinery._load_unlocked, _is_installed = _wrapped(_machinery._load_unlocked), True
+    elif not listener and hasattr(_machinery._load_unlocked, "lazyaccel_wraps"):
+        _machinery._load_unlocked, _is_installed = _machinery._load_unlocked.lazyaccel_wraps, False
+
+
+def _wrapped(load: Callable[[ModuleSpec], object]) -> Callable[[ModuleSpec], object]:
+    def load_watched(spec: ModuleSpec) -> object:
+        # The listener itself needs what lazyaccel imports.
+        if _thread.is_telling or may_import(spec.name):
+            return load(spec)
+        _tell(None)
+        _thread.specs.append(spec)
+        try:
+            return load(spec)
+        finally:
+            try:
+                _tell(spec.name)
+            finally:
+                _thread.specs.pop()
+
+    # Tracebacks and a warning's stacklevel skip the import machinery, which they know by its file.
+    file = _machinery._find_and_load.__code__.co_filename
+    load_watched.__code__ = load_watched.__code__.replace(co_filename=file)
+    load_watched.lazyaccel_wraps = load  # type: ignore[attr-defined]
+    return load_watched
+
+
+def _tell(finished: str | None) -> None:
+    if listener := _listener:
+        try:
+            _thread.is_telling = True
+            listener(finished)
+        finally:
+            _thread.is_telling = False

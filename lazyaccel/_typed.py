@@ -1,0 +1,48 @@
+"""The public names as type checkers and editors see them. Nothing imports it at run time."""
+
+from ._backends import Backend as Backend
+from ._backends._tools import BackendTools as BackendTools, Finding as Finding, Trap as Trap
+from ._detect.choice import current as current, is_built as is_built
+from ._detect.queries import (
+    device_count as device_count,
+    device_type as device_type,
+    devices as devices,
+    dist_backend as dist_backend,
+    is_available as is_available,
+    probe as probe,
+    refresh as refresh,
+)
+from ._detect.registry import backends as backends, register as register
+from ._errors import (
+    AlreadyInitializedError as AlreadyInitializedError,
+    ForbiddenInitError as ForbiddenInitError,
+    InitCallbackError as InitCallbackError,
+    InitError as InitError,
+    LazyAccelError as LazyAccelError,
+    NoAcceleratorError as NoAcceleratorError,
+    PoisonedForkError as PoisonedForkError,
+    UnsafeForkError as UnsafeForkError,
+    UnsafeForkWarning as UnsafeForkWarning,
+)
+from ._fork.init import init as init, on_init as on_init
+from ._fork.policy import (
+    fork_hazards as fork_hazards,
+    in_bad_fork as in_bad_fork,
+    is_fork_safe as is_fork_safe,
+    is_initialized as is_initialized,
+    on_unsafe_fork as on_unsafe_fork,
+    require_fork_safe as require_fork_safe,
+    safe_start_method as safe_start_method,
+)
+from ._host import files as files
+from ._host.process import Process as Process
+from ._records import (
+    Device as Device,
+    Hazard as Hazard,
+    Inventory as Inventory,
+    Probe as Probe,
+    Sign as Sign,
+)
+from ._tools.watch import forbid_init as forbid_init, watch as watch
+from ._workers.launch import local_rank as local_rank, pin as pin, worker_env as worker_env
+from ._workers.pool import Pool as Pool

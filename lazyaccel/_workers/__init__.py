@@ -1,0 +1,1 @@
+"""Starts workers, and gives each its devices."""

@@ -1,0 +1,78 @@
+"""Deals the visible devices out to ranks."""
+
+import operator
+import os
+import warnings
+
+from ..._detect import registry
+from ..._detect.choice import OVERRIDE_VARIABLE, is_built
+from ..._detect.queries import default_backend, first_accelerator
+from ..._errors import LazyAccelError
+from ..._words import counted
+
+
+def worker_env(
+    rank: int, *, backend: str | None = None, per_worker: int = 1, share: bool = False
+) -> dict[str, str]:
+    """Return the variables that leave a worker only its own devices. Nothing is changed here.
+
+    Rank 0 gets the first `per_worker` of the devices that this process can see, rank 1 the next,
+    and so on. A rank for which none are left is an error, unless `share` lets the ranks wrap
+    around. With no accelerator, or one that has no mask, there is nothing to set.
+
+    Raises:
+        LazyAccelError: No device is left for this rank, or the devices cannot be told.
+        ValueError: An argument makes no sense.
+    """
+    rank, per_worker = whole("rank", rank, least=0), whole("per_worker", per_worker, least=1)
+    name = meant(backend)
+    if name is None:
+        return {}
+    found = registry.inventory(name)
+    if found.state in ("unknown", "broken"):
+        raise LazyAccelError(
+            f"cannot give rank {rank} its own {name} device, because {found.reason}. "
+            "Run `lazyaccel doctor` to see what to do."
+        )
+    visible = found.visible
+    if not visible:
+        return {}
+    workers = len(visible) // per_worker
+    first = rank % max(workers, 1) * per_worker
+    variables = registry.get(name).restrict(visible[first : first + per_worker])
+    if variables and (workers == 0 or (rank >= workers and not share)):
+        seen = f"{counted(len(visible), f'{name} device')} can be seen"
+        seen += f" ({found.reason})" if found.reason else ""
+        if workers == 0:
+            raise LazyAccelError(f"each worker needs {per_worker} devices, but only {seen}.")
+        raise LazyAccelError(
+            f"no device is left for rank {rank}: {seen}, enough for {counted(workers, 'worker')} "
+            f"with {per_worker} each. Start fewer workers on this node, or let them share devices "
+            "with share=True (`lazyaccel exec --share`)."
+        )
+    return variables
+
+
+def meant(backend: str | None, stacklevel: int = 3) -> str | None:
+    """The backend whose devices are dealt out. Not knowing is told apart from having none."""
+    name = default_backend() if backend is None else registry.check_name(backend)
+    if backend is not None or os.environ.get(OVERRIDE_VARIABLE):
+        return name
+    if name is not None and registry.get(name).last_resort:
+        # It has no mask, and its devices are a vendor's GPUs again, which do.
+        return first_accelerator() or name
+    if name is None:
+        for each in registry.backends():
+            if registry.get(each).last_resort or not registry.get(each).masks:
+                continue
+            if is_built(each) and (found := registry.inventory(each)).state == "unknown":
+                message = f"workers get no {each} device of their own, because {found.reason}"
+                warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
+    return name
+
+
+def whole(name: str, value: int, *, least: int) -> int:
+    """`value` as a plain int. NumPy's integers pass; a bool, or a variable's text, does not."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
+        raise ValueError(f"{name} must be an integer, {least} or more, not {value!r}")
+    return operator.index(value)

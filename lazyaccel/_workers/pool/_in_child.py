@@ -1,0 +1,95 @@
+"""A worker's side of the pool.
+
+It is sent how to prepare and then its initializer, and after that jobs, until an empty message.
+It acknowledges each of these calls with an empty message, and then replies with the outcome.
+"""
+
+import gc
+import pickle
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import current_process, resource_tracker, spawn
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from ..._child.channel import Channel
+
+MESSAGE_LIMIT = 1 << 40  # Arguments and results are the user's own, and may fill the memory.
+LIGHT, HEAVY = b"L", b"H"  # A call's first byte. The pickled (function, args, kwargs) follows.
+RETURNED, RAISED = b"R", b"X"  # A reply's: then the value, or (traceback, pickled exception).
+
+
+def serve(channel: Channel, _: str) -> None:
+    _leave_shared_memory_to_the_parent()
+    with suppress(EOFError):
+        while message := channel.receive(MESSAGE_LIMIT):
+            channel.send(b"")
+            reply = _run(message)
+            if message.startswith(HEAVY):
+                gc.collect()  # The reply hands this job's memory to the next.
+            _flush()
+            channel.send(reply)
+            del message, reply
+
+
+def encode(mark: bytes, value: object) -> bytes:
+    # multiprocessing's pickler knows connections, and torch teaches it to share tensors.
+    return mark + ForkingPickler.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+
+def decode(message: bytes) -> Any:
+    return pickle.loads(memoryview(message)[1:])
+
+
+def prepare(preparation: dict[str, Any]) -> None:
+    """Take on the parent's path and folder, and import its main script, as "spawn" does."""
+    process: Any = current_process()
+    process._inheriting = True  # With this mark multiprocessing, too, refuses to start processes.
+    try:
+        spawn.prepare(preparation)
+    finally:
+        del process._inheriting
+
+
+def is_importing_main() -> bool:
+    return getattr(current_process(), "_inheriting", False)
+
+
+def initialize(initializer: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+    initializer(*arguments)  # What it returns need not be picklable.
+
+
+def run_chunk(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> list[Any]:
+    return [function(*arguments) for arguments in chunk]
+
+
+def _run(message: bytes) -> bytes:
+    try:
+        function, args, kwargs = decode(message)
+        return encode(RETURNED, function(*args, **kwargs))
+    except BaseException as error:
+        text = "".join(traceback.format_exception(error))
+        try:
+            pickled = encode(RAISED, error)
+        except Exception:
+            pickled = b""
+        return encode(RAISED, (text, pickled))
+
+
+def _flush() -> None:
+    """Get a job's output out before its result, and before a later job can crash."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):  # closed, None, or whatever a job has put there
+            stream.flush()
+
+
+def _leave_shared_memory_to_the_parent() -> None:
+    """A worker has its own resource tracker, which would unlink every block that a job opens."""
+
+    def except_for_blocks(track: Callable[[Any, str], None]) -> Any:
+        return lambda name, rtype: None if rtype == "shared_memory" else track(name, rtype)
+
+    resource_tracker.register = except_for_blocks(resource_tracker.register)
+    resource_tracker.unregister = except_for_blocks(resource_tracker.unregister)

@@ -1,0 +1,168 @@
+"""The parent's side of one worker: a thread that feeds a process, and replaces it when it dies."""
+
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from multiprocessing import spawn
+from typing import Any
+
+from ..._child.child import Child, ChildError
+from ..._errors import LazyAccelError
+from . import _in_child
+from ._in_child import HEAVY, LIGHT, MESSAGE_LIMIT, RETURNED, decode, encode
+from ._jobs import Job, JobQueue
+
+_KILLED = -9  # by SIGKILL
+_TIME_TO_EXIT = 10.0  # seconds for a worker's exit handlers, after which it is killed
+
+
+class BrokenPoolError(LazyAccelError, BrokenProcessPool):
+    """No worker can start. Code written for the standard pool catches this too."""
+
+
+class WorkerTraceback(Exception):
+    """The `__cause__` of a job's exception: its traceback in the worker, as text."""
+
+
+class Recipe:
+    """How to start a worker. It is fixed once, so a replacement is the same as the original."""
+
+    def __init__(self, initializer: Callable[..., object] | None, args: tuple[Any, ...]) -> None:
+        self.environment = dict(os.environ)
+        self.steps = {"importing the main script": _call(_in_child.prepare, _preparation())}
+        if initializer is not None:
+            self.steps["the initializer"] = _call(_in_child.initialize, initializer, args)
+
+
+class Worker(threading.Thread):
+    """One place in the pool. Its process starts when it first has a job."""
+
+    def __init__(
+        self,
+        jobs: JobQueue,
+        recipe: Recipe,
+        pinning: dict[str, str],
+        break_pool: Callable[[BrokenPoolError], None],
+    ) -> None:
+        super().__init__(name="lazyaccel.Pool", daemon=True)
+        self._jobs, self._recipe, self._pinning = jobs, recipe, pinning
+        self._break_pool = break_pool
+        self._child: Child | None = None
+        self._aborted = False
+
+    def run(self) -> None:
+        try:
+            while job := self._jobs.take():
+                self._settle(job)
+                del job  # Its arguments and result must not live as long as the next wait.
+            if self._child is not None:
+                with suppress(ChildError):
+                    self._child.send(b"")
+                self._child.wait(_TIME_TO_EXIT)
+        finally:
+            self._discard_child()
+
+    def abort(self) -> None:
+        """From any thread: kill the process, and start no other."""
+        self._aborted = True
+        if child := self._child:
+            child.kill()
+
+    def _settle(self, job: Job) -> None:
+        try:
+            value, error = self._attempt(job)
+        except BaseException as failure:  # Pickling runs the user's code.
+            value, error = None, failure
+        self._jobs.release(job)
+        with suppress(BaseException):  # A callback's sys.exit() must not strand the other jobs.
+            if error is None:
+                job.future.set_result(value)
+            else:
+                job.future.set_exception(error)
+
+    def _attempt(self, job: Job) -> tuple[Any, BaseException | None]:
+        message = encode(HEAVY if job.memory else LIGHT, job.call)
+        try:
+            reply = self._deliver(message).receive(MESSAGE_LIMIT)
+        except BaseException as error:
+            self._discard_child()
+            if not isinstance(error, ChildError):
+                raise
+            return None, self._explain(job, error)
+        return _outcome(reply)
+
+    def _deliver(self, message: bytes) -> Child:
+        if self._child is not None:
+            try:
+                return _hand_over(self._child, message)
+            except ChildError:  # It died while idle, which is no fault of this job.
+                self._discard_child()
+        return _hand_over(self._start_child(), message)
+
+    def _start_child(self) -> Child:
+        env = {**dict.fromkeys(os.environ), **self._recipe.environment, **self._pinning}
+        self._child = Child(f"{_in_child.__name__}:serve", env=env, stdout=None, stderr=None)
+        if self._aborted:
+            self._child.kill()
+        for step, message in self._recipe.steps.items():
+            _, error = _outcome(_hand_over(self._child, message).receive(MESSAGE_LIMIT))
+            if error is not None:
+                broken = BrokenPoolError(
+                    f"the pool cannot start a worker: {step} raised {type(error).__name__}: {error}"
+                )
+                broken.__cause__ = error
+                self._break_pool(broken)
+                raise broken
+        return self._child
+
+    def _discard_child(self) -> None:
+        child, self._child = self._child, None
+        if child is not None:
+            child.close()
+
+    def _explain(self, job: Job, error: ChildError) -> LazyAccelError:
+        function = job.call[0]
+        name = getattr(function, "__qualname__", type(function).__name__)
+        text = f"the worker for {name}() {error}."
+        if self._aborted:
+            text = f"the worker for {name}() was stopped by Ctrl-C."
+        elif error.returncode == _KILLED:
+            text += " If memory ran out, say what such jobs need with submit_heavy()."
+        return LazyAccelError(text)
+
+
+def _call(function: Callable[..., Any], *args: Any) -> bytes:
+    return encode(LIGHT, (function, args, {}))
+
+
+def _preparation() -> dict[str, Any]:
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    preparation = spawn.get_preparation_data("PoolWorker")
+    if chosen is None:  # That has fixed the start method, which is the application's to choose.
+        multiprocessing.set_start_method(None, force=True)
+        preparation.pop("start_method", None)
+    preparation["authkey"] = bytes(preparation["authkey"])  # Its own class refuses to be pickled.
+    if os.path.basename(preparation.get("init_main_from_path", "")) == "<stdin>":
+        del preparation["init_main_from_path"]
+    return preparation
+
+
+def _hand_over(child: Child, message: bytes) -> Child:
+    child.send(message)
+    child.receive(0)
+    return child
+
+
+def _outcome(reply: bytes) -> tuple[Any, BaseException | None]:
+    if reply.startswith(RETURNED):
+        return decode(reply), None
+    text, pickled = decode(reply)
+    try:
+        error = decode(pickled)
+        error.__cause__ = WorkerTraceback(f"\n{text}")
+    except Exception:
+        error = LazyAccelError(f"the job raised an exception that cannot be pickled:\n{text}")
+    return None, error

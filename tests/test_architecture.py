@@ -1,0 +1,208 @@
+"""The rules of docs/architecture.md, and what a maintainer checks before adopting the package."""
+
+import ast
+import graphlib
+import importlib.metadata
+import inspect
+import pydoc
+import re
+import shutil
+import typing
+from importlib.util import resolve_name
+
+import pytest
+
+import lazyaccel
+import lazyaccel.testing
+from lazyaccel._backends import CATALOGUE
+from lazyaccel._detect import registry
+from support import needs
+from support.running import HOME, cli, program, run
+
+FILES = {
+    ".".join(path.relative_to(HOME).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (HOME / "lazyaccel").rglob("*.py")
+}
+TREES = {name: ast.parse(path.read_text(encoding="utf-8")) for name, path in FILES.items()}
+TYPES_ONLY = ("lazyaccel._hints", "lazyaccel._typed")
+TOOLS = ("lazyaccel._tools.", "lazyaccel.cli.", "lazyaccel.testing.")
+TOOLS_PART = re.compile(r"lazyaccel\._backends\.(\w+\.)?_(tools|model|advice|trap|stand_in)$")
+
+
+def at_run_time(node):
+    yield node
+    is_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+    for child in node.orelse if is_for_types else ast.iter_child_nodes(node):
+        yield from at_run_time(child)
+
+
+def imports(module):
+    """The modules of ours that it imports, at its top or late."""
+    package = module if FILES[module].stem == "__init__" else module.rpartition(".")[0]
+    found = set()
+    for node in at_run_time(TREES[module]):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            found |= {
+                f"{base}.{a.name}" if f"{base}.{a.name}" in FILES else base for a in node.names
+            }
+    return found
+
+
+IMPORTS = {module: imports(module) for module in FILES if module not in TYPES_ONLY}
+
+
+def is_tool(module):
+    return f"{module}.".startswith(TOOLS) or bool(TOOLS_PART.match(module))
+
+
+def test_there_is_no_import_circle():
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) > 100
+
+
+def test_the_core_imports_no_tool():
+    doors = {(a, b) for a in IMPORTS if not is_tool(a) for b in IMPORTS[a] if is_tool(b)}
+    # `Backend.tools()` is the one way in, and only tools call it.
+    assert {b for a, b in doors if b != f"{a}._tools"} == {"lazyaccel.cli"}
+    callers = {m for m in IMPORTS if not is_tool(m) and ".tools()" in ast.unparse(TREES[m])}
+    assert all(re.match(r"lazyaccel\._(backends|detect\.plugins)", each) for each in callers)
+
+
+def test_no_query_or_fork_loads_a_tool(machine):
+    code = """if True:
+        import lazyaccel as a, sys
+        for name in a.backends():
+            a.probe(name), a.devices(name), a.current(among=[name]), a.device_type(name)
+        a.fork_hazards(), a.safe_start_method(), a.worker_env(0)
+        print(*sys.modules)"""
+    machine.nvidia(2)
+    loaded = run("-c", code).stdout.split()
+    assert "lazyaccel._backends.cuda._nvml" in loaded
+    assert list(filter(is_tool, loaded)) == []
+
+
+def test_nobody_imports_a_tools_insides():
+    inside = re.compile(r"(lazyaccel\._(?:tools|workers)\.\w+)\._")
+    reaches = [
+        (a, b)
+        for a in IMPORTS
+        for b in IMPORTS[a]
+        if (tool := inside.match(b)) and not a.startswith(tool[1])
+    ]
+    assert reaches == []
+
+
+def test_a_vendor_is_its_own_module_or_folder_and_one_row():
+    vendors = {f"lazyaccel._backends.{name}" for name in CATALOGUE}
+    assert {m for m in FILES if re.fullmatch(r"lazyaccel\._backends\.[a-z]+", m)} == vendors
+    for module, imported in IMPORTS.items():
+        others = {".".join(each.split(".")[:3]) for each in imported} & vendors
+        assert others <= {".".join(module.split(".")[:3])}, module
+    for name in ("mlu", "musa"):
+        naming = {m for m in FILES if re.search(rf"\b{name}\b", FILES[m].read_text("utf-8"))}
+        assert naming == {"lazyaccel._backends", f"lazyaccel._backends.{name}"}
+
+
+def test_built_in_backends_have_no_hook_that_a_plugin_lacks():
+    contract = {*vars(lazyaccel.Backend), *lazyaccel.Backend.__annotations__}
+    contract = {name for name in contract if not name.startswith("__")}
+    assert [name for name in contract if name.startswith("_")] == []
+    manual = (HOME / "docs/plugins.md").read_text(encoding="utf-8")
+    fields = [*contract, *lazyaccel.BackendTools.__annotations__]
+    assert [name for name in fields if f"`{name}" not in manual] == []
+    for module in (m for m in IMPORTS if not m.startswith("lazyaccel._backends")):
+        used = re.findall(r"(?:\bbackend|registry\.get\(\w+\))\.(\w+)", ast.unparse(TREES[module]))
+        assert not set(used) - contract - {"backend"}, module  # A guard keeps the plugin there.
+    assert all(isinstance(registry.get(n).tools(), lazyaccel.BackendTools) for n in CATALOGUE)
+
+
+def test_only_the_file_reader_knows_of_recordings():
+    knowing = {m for m in IMPORTS if not is_tool(m) and "lazyaccel._host.replay" in IMPORTS[m]}
+    assert knowing == {"lazyaccel._host.files"}
+
+
+def test_signs_read_the_real_machine_whatever_is_simulated():
+    plugin = """if True:
+        import lazyaccel
+        class Acme(lazyaccel.Backend):
+            name = "acme"
+            def scan(self, details): ...
+            def signs(self, process):
+                print(lazyaccel.files.exists("/dev/acme0"))
+        lazyaccel.register(Acme())
+        from lazyaccel.testing import simulate
+        with simulate({"files": {"dev/acme0": ""}}):
+            print(lazyaccel.files.exists("/dev/acme0"))
+            lazyaccel.fork_hazards()"""
+    assert run("-c", plugin).stdout.split() == ["True", "False"]
+
+
+def test_no_code_reads_meaning_out_of_a_sentence():
+    sentence = r"[\w.]*\b(?:reason|evidence|problem|advice|detail)\b"
+    reading = re.compile(
+        rf"(?<!for \w) in {sentence}(?![.(\w])|{sentence} [=!]= "
+        rf"|{sentence}\.(?:startswith|endswith|find|partition)\("
+        rf"|\.(?:match|search|findall)\([^()]*{sentence}"
+    )
+    assert reading.search("if 'cgroup' in found.reason:")
+    assert [m for m in TREES if reading.search(ast.unparse(TREES[m]))] == []
+
+
+def public():
+    for package in (lazyaccel, lazyaccel.testing):
+        yield from (getattr(package, name) for name in package.__all__)
+
+
+@pytest.mark.parametrize("value", list(public()), ids=lambda value: value.__name__)
+def test_a_public_name_has_a_docstring_and_hints_that_resolve(value):
+    members = [member for name, member in vars(value).items() if not name.startswith("_")]
+    for each in (value, *filter(inspect.isfunction, members)):
+        assert inspect.getdoc(each) or each is not value
+        hints = typing.get_type_hints(each)
+        assert "return" in hints or not inspect.isfunction(each)
+
+
+def test_help_shows_a_records_fields():
+    assert "Device(backend: str, index: int | None = None," in re.sub(
+        r"[\s|]{2,}", " ", pydoc.plain(pydoc.render_doc(lazyaccel.Device))
+    ).replace("( ", "(").replace("int None", "int | None")
+
+
+def test_checkers_see_the_same_names_as_programs():
+    declared = {a.name for node in TREES["lazyaccel._typed"].body[1:] for a in node.names}
+    assert declared == set(lazyaccel.__all__)
+
+
+@pytest.mark.slow
+def test_a_required_choice_is_typed_as_text(tmp_path):
+    needs.module("mypy")
+    code = "from lazyaccel import current as c; reveal_type(c(required=True)); reveal_type(c())"
+    done = run(
+        "-m",
+        "mypy",
+        "--config-file=",
+        "--follow-imports=silent",
+        f"--cache-dir={tmp_path}",
+        "-c",
+        code,
+        cwd=HOME,
+    )
+    assert re.findall(r'type is "(.*)"', done.stdout.replace("builtins.", "")) == [
+        "str",
+        "str | None",
+    ]
+
+
+def test_the_version():
+    assert cli("--version").stdout.split() == ["lazyaccel", lazyaccel.__version__]
+    assert importlib.metadata.version("lazyaccel") == lazyaccel.__version__
+
+
+@needs.linux
+def test_a_vendored_copy_works_with_nothing_else_installed(tmp_path, machine, stand_in_cuda):
+    shutil.copytree(HOME / "lazyaccel", tmp_path / "host/_accel")
+    (tmp_path / "host/__init__.py").write_text("open('imports', 'a').write('x')")
+    (tmp_path / "eager.py").write_text("import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)")
+    machine.nvidia(1, version="535.1")
+    done = run("-S", shutil.copy(program("vendored"), tmp_path), cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -1,0 +1,365 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from lazyaccel.testing import assert_import_clean
+from support import acme, native, needs
+from support.running import cli, run
+
+pytestmark = needs.linux  # For the others, see test_platforms.py.
+
+CU_INIT = 'import ctypes\nctypes.CDLL("libcuda.so.1").cuInit(0)\n'
+
+
+@pytest.fixture
+def check(install):
+    """Check a module, `subject`, with this source. Returns the exit code and the JSON."""
+
+    def checked(source, *options, files=(), **run_options):
+        install({"subject.py": textwrap.dedent(source), **dict(files)})
+        done = cli("check-import", "--json", *options, "subject", **run_options)
+        assert done.stderr == ""
+        return done.returncode, json.loads(done.stdout)["modules"][0]
+
+    return checked
+
+
+def culprit(found):
+    (start,) = found["starts"]
+    return start["backend"], os.path.basename(start["culprit"]["path"]), start["culprit"]["line"]
+
+
+@needs.cuda_python
+def test_the_report_gives_backend_chain_culprit_and_fix(install):
+    site = install(
+        {
+            "app/__init__.py": "import os\nfrom . import kernels\n",
+            "app/kernels.py": "import helper\n\nhelper.count()\n",
+            "helper.py": (
+                "from cuda.bindings import runtime\ndef count():\n"
+                "    return runtime.cudaGetDeviceCount()\n"
+            ),
+        }
+    )
+    done = cli("check-import", "json", "app")
+    assert done.returncode == 1
+    assert done.stdout.splitlines()[:10] == [
+        "json: clean",
+        "app: starts cuda",
+        "  backend  cuda",
+        f"  imports  app          {site}/app/__init__.py:2",
+        f"           app.kernels  {site}/app/kernels.py:3",
+        f"  calls    {site}/app/kernels.py:3",
+        f"           {site}/helper.py:3",
+        f"  culprit  {site}/helper.py:3",
+        "           return runtime.cudaGetDeviceCount()",
+        '  fix      Use lazyaccel.device_count("cuda"), which starts nothing.',
+    ]
+
+
+@needs.cuda_python
+def test_asking_is_no_false_alarm_and_sees_one_gpu_whatever_the_mask(check):
+    source = """
+        import ctypes, lazyaccel, pynvml
+        from cuda.bindings import driver
+        assert driver.cuDriverGetVersion()[1] >= 12000
+        assert driver.cuDeviceGetCount()[0] == 3
+        pynvml.nvmlInit()
+        gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
+        (device,) = lazyaccel.devices("cuda")
+        assert pynvml.nvmlDeviceGetCount() == 1
+        assert pynvml.nvmlDeviceGetUUID(gpu) == device.uuid
+        assert pynvml.nvmlDeviceGetName(gpu) == device.name
+        assert pynvml.nvmlDeviceGetMemoryInfo(gpu).total == device.memory
+        assert pynvml.nvmlDeviceGetCudaComputeCapability(gpu) == device.capability
+        assert pynvml.nvmlDeviceGetPciInfo(gpu).busId.lower().endswith(device.pci_address)
+        assert lazyaccel.is_fork_safe()
+    """
+    code, found = check(source, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert (code, found["verdict"], found["problem"]) == (0, "clean", None)
+
+
+@needs.cuda_python
+def test_a_start_behind_a_test_for_a_gpu_is_caught(check):
+    source = """\
+        import pynvml
+        from cuda.bindings import driver
+        pynvml.nvmlInit()
+        if pynvml.nvmlDeviceGetCount():
+            driver.cuInit(0)
+    """
+    code, found = check(source)
+    assert (code, culprit(found)) == (1, ("cuda", "subject.py", 5))
+
+
+@pytest.mark.parametrize(
+    "name", ['"libcuda.so"', '"/usr/lib64/libcuda.so.1"', 'ctypes.util.find_library("cuda")']
+)
+def test_every_way_to_name_the_driver_finds_the_stand_in(check, name):
+    code, found = check(f"import ctypes.util\nctypes.CDLL({name}).cuInit(0)")
+    assert (code, culprit(found)) == (1, ("cuda", "subject.py", 2))
+
+
+@needs.cuda_python
+def test_the_verdict_is_the_same_beside_the_real_driver_which_stays_unloaded(check, real_libcuda):
+    source = """\
+        from cuda.bindings import driver
+        assert driver.cuInit(0) == (0,)
+        assert "cuda-compat" not in open("/proc/self/maps").read()
+    """
+    code, found = check(source, env={"CUDA_INJECTION64_PATH": "/a/profiler.so"})
+    assert (code, culprit(found), found["problem"]) == (1, ("cuda", "subject.py", 2), None)
+
+
+def test_native_code_that_opens_the_real_driver_by_its_path_is_caught(check, real_libcuda):
+    source = f"""\
+        import _ctypes, ctypes
+        driver = ctypes.CDLL(None, handle=_ctypes.dlopen("{real_libcuda}/libcuda.so.1"))
+        assert driver.cuInit(0) == 100
+    """
+    code, found = check(source)
+    assert (code, culprit(found), found["problem"]) == (1, ("cuda", "subject.py", 3), None)
+
+
+def test_the_stand_in_exports_all_that_the_real_driver_does(real_libcuda):
+    from lazyaccel._backends.cuda._driver_names import NAMES
+
+    command = ["nm", "-D", "--defined-only", "-j", real_libcuda / "libcuda.so.1"]
+    real = subprocess.check_output(command, text=True).split()
+    assert {name for name in real if name.startswith("cu") and name[2].isupper()} <= set(NAMES)
+
+
+@pytest.mark.parametrize(("statements", "code"), [("", 0), ("cuInit(0);", 1)])
+def test_an_extension_linked_against_libcuda_imports(check, install, tmp_path, statements, code):
+    names = ["cuInit", "cuMemAlloc_v2", "cuNotInventedYet", "cuNorThis"]
+    stub = native.library(
+        tmp_path / "stub/libcuda.so",
+        "".join(f"int {name}(unsigned flags) {{ return 34; }}" for name in names),
+        "-Wl,-soname,libcuda.so.1",
+    )
+    declarations = "".join(f"int {name}(unsigned);" for name in names)
+    declarations += f"void *used[] = {{{', '.join(names)}}};"
+    native.extension(install({}), "linked", declarations, statements, stub)
+    result, found = check("\nimport linked")
+    assert (result, found["problem"]) == (code, None)
+    if code:
+        assert culprit(found) == ("cuda", "subject.py", 2)
+        assert [step["module"] for step in found["starts"][0]["imports"]] == ["subject", "linked"]
+
+
+def test_a_symbol_that_is_not_the_drivers_still_fails_the_import(check, install):
+    native.extension(install({}), "linked", "int cublasCreate(void);", "cublasCreate();")
+    code, found = check("import linked")
+    assert code == 2
+    assert "undefined symbol: cublasCreate" in found["problem"]
+
+
+def test_a_start_on_a_native_thread_names_the_line_that_was_running(check, tmp_path):
+    path = native.library(tmp_path / "threaded.so", native.ON_A_THREAD)
+    code, found = check(f"import ctypes\nctypes.CDLL('{path}').start_and_wait()")
+    assert (code, culprit(found)) == (1, ("cuda", "subject.py", 2))
+    assert found["starts"][0]["native_thread"]
+
+
+def test_the_deadlock_on_the_gil_ends_at_the_deadline(check, tmp_path):
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        pytest.skip("needs a GIL")
+    path = native.library(tmp_path / "threaded.so", native.ON_A_THREAD)
+    source = f"import ctypes\nprint('here')\nctypes.PyDLL('{path}').start_and_wait()"
+    code, found = check(source, "--timeout", "4")
+    assert (code, found["problem"]) == (2, "the import did not finish in 4 s")
+    assert found["stdout"] == "here\n"
+
+
+def test_a_start_on_a_python_thread_that_outlives_the_import(check):
+    source = """\
+        import ctypes, threading
+        def start():
+            ctypes.CDLL("libcuda.so.1").cuInit(0)
+        threading.Timer(0.6, start).start()
+    """
+    code, found = check(source)
+    assert (code, culprit(found)) == (1, ("cuda", "subject.py", 3))
+
+
+def test_a_start_in_a_fork_is_not_the_importers(check):
+    source = """
+        import ctypes, os
+        if os.fork() == 0:
+            ctypes.CDLL("libcuda.so.1").cuInit(0)
+        else:
+            os.wait()
+    """
+    assert check(source)[0] == 0
+
+
+ENDINGS = {
+    "raise KeyError('x')": "the import raised KeyError: 'x' (at ",
+    "raise SystemExit(0)": "the import raised SystemExit: 0",
+    "import os; os._exit(0)": "the process exited with code 0",
+    "import os; os.kill(os.getpid(), 9)": "the process was killed by SIGKILL",
+    "import os; os.closerange(3, 256)": "the process ",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_an_import_that_does_not_finish_never_passes(check, ending):
+    code, found = check(ending)
+    assert (code, found["verdict"]) == (2, "unknown")
+    assert found["problem"].startswith(ENDINGS[ending])
+
+
+@pytest.mark.parametrize("ending", ["raise KeyError", "import os; os.kill(os.getpid(), 9)"])
+def test_a_start_counts_however_the_import_ends(check, ending):
+    code, found = check(CU_INIT + ending)
+    assert (code, culprit(found)) == (1, ("cuda", "subject.py", 2))
+    assert found["problem"]
+
+
+def test_a_platform_that_cannot_be_watched_never_passes(check):
+    site = "import lazyaccel._tools.native.elf as elf\nelf._LITTLE_ENDIAN_64 = b'another processor'"
+    code, found = check("", files={"sitecustomize.py": site})
+    assert code == 2
+    assert "cannot be watched" in found["problem"]
+    assert "little-endian" in found["unwatched"]["cuda"]
+
+
+def test_a_check_that_cannot_be_set_up_never_passes(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    with pytest.raises(AssertionError, match="could not be set up"):
+        assert_import_clean("json")
+
+
+def test_a_start_before_the_import_is_not_blamed_on_it(check):
+    site = "import acme_framework\nacme_framework.start()"
+    code, found = check("", files={**acme.FILES, "sitecustomize.py": site})
+    assert (code, found["starts"]) == (2, [])
+    assert "acme had started before the import" in found["problem"]
+
+
+@pytest.mark.parametrize(
+    ("source", "line", "certain"),
+    [
+        ("platform = cl.get_platforms()[0]\nplatform.get_devices()", 3, True),
+        ("cl.create_some_context(interactive=False)", 2, True),
+        ("cl.get_platforms()", 2, False),
+    ],
+)
+def test_opencl_is_caught_to_the_line(check, pocl, source, line, certain):
+    code, found = check(f"import pyopencl as cl\n{source}")
+    assert (code, culprit(found)) == (1, ("opencl", "subject.py", line))
+    assert found["starts"][0]["certain"] is certain
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_opencl_is_caught_without_pyopencl(check, tmp_path, monkeypatch, has_loader):
+    if not has_loader:
+        (tmp_path / "libOpenCL.so.1").touch()  # The search ends at this, and fails.
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=":")
+    source = """\
+        from ctypes import CDLL, byref, c_uint, c_uint64, c_void_p
+        cl, platform = CDLL("libOpenCL.so.1"), c_void_p()
+        cl.clGetPlatformIDs(1, byref(platform), None)
+        cl.clGetDeviceIDs(platform, c_uint64(0xFFFFFFFF), 0, None, byref(c_uint()))
+    """
+    code, found = check(source)
+    assert (code, culprit(found)) == (1, ("opencl", "subject.py", 4))
+
+
+@needs.cuda_python
+def test_importing_the_bindings_is_clean(pocl):
+    assert_import_clean("pyopencl", "cuda.bindings.runtime", strict=True)
+
+
+@pytest.mark.parametrize("after", ["", "import innocent"])
+def test_other_backends_are_caught_to_the_module(check, after):
+    guilty = f"import acme_framework\nacme_framework.start()\n{after}"
+    code, found = check(
+        "\nimport guilty", files={**acme.FILES, "guilty.py": guilty, "innocent.py": ""}
+    )
+    assert (code, culprit(found)) == (1, ("acme", "guilty.py", None))
+    chain = [(step["module"], step["line"]) for step in found["starts"][0]["imports"]]
+    assert chain == [("subject", 2), ("guilty", None)]
+
+
+def test_init_of_any_backend_is_caught_to_the_line(check):
+    code, found = check("import lazyaccel\nlazyaccel.init('acme')", files=acme.FILES)
+    assert (code, culprit(found)) == (1, ("acme", "subject.py", 2))
+
+
+def test_signs_that_cannot_tell_never_pass(check):
+    code, found = check("import acme_framework as a\na.running = 'uncertain'", files=acme.FILES)
+    assert (code, found["problem"]) == (2, "acme may have started: Its flag is set.")
+
+
+def test_it_says_which_backends_could_not_be_watched(check, machine):
+    code, found = check("", files=acme.FILES)
+    assert code == 0
+    assert "rocm" in found["unwatched"]
+    assert not {"cuda", "opencl", "acme"} & set(found["unwatched"])
+    assert "Not watched on this machine: mtia, rocm" in cli("check-import", "subject").stdout
+
+
+def test_stdout_from_python_and_c_is_reported_and_fails_only_when_strict(check):
+    source = """
+        import ctypes, sys
+        print("\\x1b[2Jbanner")
+        ctypes.CDLL(None).printf(b"from C")
+        print("a warning", file=sys.stderr)
+    """
+    code, found = check(source)
+    assert (code, found["stdout"], found["stdout_size"]) == (0, "\x1b[2Jbanner\nfrom C", 17)
+    done = cli("check-import", "--strict", "subject")
+    assert done.returncode == 1
+    assert r"'\x1b[2Jbanner'" in done.stdout
+
+
+def test_a_flood_of_output_is_counted_and_cut_short(check):
+    code, found = check("print('x' * 5_000_000)")
+    assert (code, found["stdout_size"]) == (0, 5_000_001)
+    assert len(found["stdout"]) < 10_000
+
+
+def test_a_start_outranks_a_doubt_and_the_current_folder_counts(tmp_path):
+    (tmp_path / "here.py").write_text(CU_INIT)
+    (script := tmp_path / "bin/command.py").parent.mkdir()
+    script.write_text("import sys, lazyaccel.cli\nsys.exit(lazyaccel.cli.main())")
+    done = run(script, "check-import", "missing", "here", cwd=tmp_path)
+    assert done.returncode == 1
+    assert "missing: could not tell" in done.stdout
+
+
+@pytest.mark.parametrize("arguments", [["src/app.py"], [".app"], [""], ["--timeout=0", "json"]])
+def test_bad_usage(arguments):
+    done = cli("check-import", *arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "module's name" in done.stderr or "positive number" in done.stderr
+
+
+def test_the_assertion_fails_for_a_start_a_doubt_and_strict_output(install):
+    install({"starts.py": CU_INIT, "prints.py": "print('hello')"})
+    before = dict(os.environ)
+    assert_import_clean("prints")
+    with pytest.raises(AssertionError) as failure:
+        assert_import_clean("starts", "missing", "prints", strict=True)
+    for part in ("starts.py:2", "missing: could not tell", "'hello'"):
+        assert part in str(failure.value)
+    assert os.environ == before
+
+
+def test_a_thread_that_never_ends_is_no_pass_but_an_idle_executor_is(check):
+    never = "import threading; threading.Thread(target=threading.Event().wait).start()"
+    assert check(never, "--timeout", "3")[0] == 2
+    idle = "import concurrent.futures as f; pool = f.ThreadPoolExecutor(); pool.submit(int)"
+    assert check(idle)[0] == 0
+
+
+def test_the_fix_for_torchs_question_also_asks_about_torchs_build(check):
+    torch = {"torch/__init__.py": "from . import cuda", "torch/cuda.py": "def is_available():\n"}
+    torch["torch/cuda.py"] += textwrap.indent(CU_INIT, "    ")
+    _, found = check("import torch\ntorch.cuda.is_available()", files=torch)
+    assert 'lazyaccel.device_type() == "cuda"' in found["starts"][0]["advice"]

@@ -1,0 +1,186 @@
+"""`lazyaccel verify` against PoCL, NVIDIA's libcuda and the stand-in driver."""
+
+import json
+
+import pytest
+
+from lazyaccel._records import Device, Inventory
+from lazyaccel._tools.verify import Check, overall
+from lazyaccel._tools.verify._compare import Outcome, compare_devices, compare_fork
+from support import libraries
+from support.machine import gpu_address
+from support.running import cli
+
+pytestmark = pytest.mark.slow
+
+SUBJECTS = ("count", "identity", "order", "fork-clean", "fork-started")
+ALL_AGREE = dict.fromkeys(SUBJECTS, "agrees")
+
+
+def verify(*backends, **env):
+    """The exit code, then each check's result and detail by its subject."""
+    done = cli("verify", "--json", *backends, env=env)
+    report = json.loads(done.stdout)
+    assert done.stderr == ""
+    assert report["result"] == ("agrees", "differs", "unknown")[done.returncode]
+    results, details = (
+        {c["subject"]: c[key] for c in report["checks"]} for key in ("result", "detail")
+    )
+    return done.returncode, results, details
+
+
+def driver_lists(*numbers):
+    return {"STAND_IN_CUDA_DEVICES": " ".join(map(gpu_address, numbers))}
+
+
+@pytest.fixture
+def two_gpus(machine, stand_in_cuda):
+    return machine.nvidia(2)
+
+
+@pytest.fixture
+def tracker_says(install):
+    """Replace CUDA's signs in every child, to make a tracker that is wrong."""
+
+    def replace(sign):
+        code = (
+            "import ctypes; ctypes.CDLL('libcuda.so.1')\n"
+            "from lazyaccel import Sign\n"
+            "from lazyaccel._backends.cuda import Cuda\n"
+            f"Cuda.signs = lambda self, process: {sign}\n"
+        )
+        install({"sitecustomize.py": code})
+
+    return replace
+
+
+def test_pocl(pocl):
+    code, results, details = verify("opencl", LAZYACCEL_ON_FORK="raise")
+    assert (code, results) == (0, ALL_AGREE)
+    assert details["fork-clean"] == "lazyaccel says safe; the forked child used the runtime"
+    assert details["fork-started"].startswith("lazyaccel says unsafe; the forked child hung")
+
+
+def test_nvidias_libcuda_without_a_gpu(real_libcuda):
+    code, results, details = verify("cuda")
+    assert (code, set(results)) == (0, {"count", "fork-clean", "fork-started"})
+    assert "error 100" in details["count"]
+    assert details["fork-clean"].endswith("refused just as a fresh process is")
+    assert details["fork-started"].endswith("unsafe; the forked child was killed by SIGSEGV")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("env", [{}, {"CUDA_VISIBLE_DEVICES": "0"}], ids=["all", "masked"])
+def test_a_real_gpu(env):
+    code, results, details = verify("cuda", **env)
+    assert (code, results) == (0, ALL_AGREE), details
+
+
+def test_a_driver_that_agrees(two_gpus):
+    done = cli("verify", "cuda", env=driver_lists(0, 1))
+    assert (done.returncode, done.stderr) == (0, "")
+    heading, *rows, _, ending = done.stdout.splitlines()
+    assert heading.split() == ["BACKEND", "CHECK", "RESULT", "DETAIL"]
+    assert [row.split()[:3] for row in rows] == [["cuda", s, "agrees"] for s in SUBJECTS]
+    assert rows[-1].endswith("unsafe; the forked child failed: cuInit failed with error 3")
+    assert ending == "The runtimes agree with lazyaccel."
+
+
+def test_the_mask_is_part_of_the_answer(two_gpus):
+    assert verify("cuda", CUDA_VISIBLE_DEVICES="1,0", **driver_lists(1, 0))[:2] == (0, ALL_AGREE)
+
+
+@pytest.mark.parametrize(
+    ("listed", "differing"),
+    [((1, 0), ["order"]), ((0, 5), ["identity"]), ((0,), ["count", "identity"])],
+)
+def test_a_driver_that_disagrees(two_gpus, listed, differing):
+    code, results, details = verify("cuda", **driver_lists(*listed))
+    assert code == 1
+    assert [subject for subject, result in results.items() if result == "differs"] == differing
+    assert details[differing[-1]].endswith(", ".join(map(gpu_address, listed)))
+
+
+def test_a_gpu_that_the_files_do_not_show(machine, stand_in_cuda):
+    code, _, details = verify("cuda")
+    assert (code, details["count"]) == (1, "lazyaccel says 0 (absent); the runtime lists 1")
+
+
+def test_a_driver_that_refuses_to_start(two_gpus):
+    code, results, details = verify("cuda", STAND_IN_CUDA_RESULT="802")
+    assert (code, results["count"]) == (1, "differs")
+    assert "error 802" in details["count"]
+
+
+def test_a_driver_that_hangs(two_gpus):
+    code, results, details = verify("cuda", STAND_IN_CUDA_SECONDS="600", LAZYACCEL_TIMEOUT="2")
+    assert (code, results) == (2, {"count": "unknown"})
+    assert "no answer in 2 s" in details["count"]
+
+
+def test_a_stub_is_no_runtime(machine, tmp_path_factory):
+    machine.nvidia(1)
+    stub = libraries.builder(tmp_path_factory)("", result=34)
+    code, results, details = verify("cuda", LD_LIBRARY_PATH=stub)
+    assert (code, results) == (2, {"count": "unknown"})
+    assert f"{stub}/libcuda.so is the toolkit's stub" in details["count"]
+
+
+def test_a_false_safe_is_caught(two_gpus, tracker_says):
+    tracker_says("None")
+    code, results, _ = verify("cuda", **driver_lists(0, 1))
+    assert (code, results) == (1, ALL_AGREE | {"fork-started": "differs"})
+
+
+def test_a_false_unsafe_is_caught(two_gpus, tracker_says):
+    tracker_says("Sign('started', 'It always has.')")
+    code, results, _ = verify("cuda", **driver_lists(0, 1))
+    assert (code, results) == (1, ALL_AGREE | {"fork-clean": "differs"})
+
+
+def test_hardware_that_only_a_framework_can_start(machine):
+    machine.write("dev/davinci0")
+    machine.write("dev/davinci_manager")
+    code, results, details = verify("npu")
+    assert (code, results) == (2, {"count": "unknown"})
+    assert details["count"].startswith("the state is available, and no runtime can be asked")
+
+
+def test_having_compared_nothing_is_not_agreement():
+    skipped, agrees = (Check("cuda", "count", result, "") for result in ("skipped", "agrees"))
+    assert [overall(c) for c in ([], [skipped], [skipped, agrees])] == ["unknown"] * 2 + ["agrees"]
+
+
+def test_an_unknown_backend():
+    done = cli("verify", "cudda")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "unknown backend 'cudda': choose from" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "identity"),
+    [
+        ({"uuid": "MIG-AB12"}, {"uuid": "GPU-ab12"}, "agrees"),
+        ({"uuid": "GPU-1", "name": "L4"}, {"uuid": "GPU-1", "name": "NVIDIA L4"}, "agrees"),
+        ({"uuid": "GPU-1", "name": "L4"}, {"uuid": "GPU-2", "name": "L4"}, "differs"),
+        ({"name": "L4"}, {"uuid": "GPU-1", "name": "T4"}, "differs"),
+        ({}, {"uuid": "GPU-1", "name": "Orin"}, "skipped"),
+    ],
+)
+def test_identity_rests_on_what_both_sides_know(ours, theirs, identity):
+    found = Inventory("available", "", (Device("cuda", 0, **ours),))
+    checks = list(compare_devices("cuda", found, Outcome("worked", value=[theirs])))
+    assert (checks[1].subject, checks[1].result) == ("identity", identity)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "child", "result"),
+    [
+        ("uncertain", Outcome("worked", value=True), "agrees"),
+        ("uncertain", Outcome("died", "hung"), "agrees"),
+        ("safe", Outcome("died", "hung"), "differs"),
+        ("unsafe", Outcome("worked", value=False), "unknown"),  # It only listed the devices.
+    ],
+)
+def test_how_a_verdict_is_judged(verdict, child, result):
+    assert compare_fork("rocm", "fork-started", verdict, Outcome("worked"), child).result == result
