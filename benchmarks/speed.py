@@ -16,7 +16,7 @@ import venv
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(CHECKOUT / "tests"))
+sys.path[:0] = [str(CHECKOUT), str(CHECKOUT / "tests")]
 from support.machine import Machine, gpu_uuid  # noqa: E402
 
 ASK = "import lazyaccel; assert lazyaccel.current(package='torch') == 'cuda'"
