@@ -98,7 +98,11 @@ CATALOGUE = {
         libraries=("libtpu",),
         renamed_by="TPU_LIBRARY_PATH",
     ),
-    "mps": Vendor(("torch", "jax", "tensorflow", "mlx"), libraries=("AGXMetal",)),
+    "mps": Vendor(
+        ("torch", "jax", "tensorflow", "mlx"),
+        libraries=("AGXMetal", "AppleParavirtGPUMetal"),
+        modules=("torch", "mlx.core", "jax", "tensorflow"),
+    ),
     "mlu": Vendor((), {"torch": ("torch_mlu",)}, ("libcndrv",), ("torch_mlu",)),
     "musa": Vendor((), {"torch": ("torch_musa",)}, ("libmusa.",), ("torch_musa",)),
     "opencl": Vendor(

@@ -6,11 +6,10 @@ import sys
 from .._host import files, hints
 from .._host.process import Process
 from .._records import Device, Inventory, Sign
-from . import Backend, _signs
+from . import CATALOGUE, Backend, _signs
 
 _OLDEST_DARWIN = [21, 4]  # macOS 12.3
 _SHAPES = {"mps.kernel": str, "mps.chip": [(str, type(None)), (int, type(None))]}
-_FRAMEWORKS = ("torch", "mlx.core", "jax", "tensorflow")
 
 
 class Mps(Backend):
@@ -33,20 +32,31 @@ class Mps(Backend):
         return Inventory("available", "", (Device("mps", name=name, memory=memory),))
 
     def signs(self, process: Process) -> Sign | None:
-        # Metal itself is loaded in most processes; the GPU's driver, once a device is created.
-        if not process.libraries("AGXMetal"):
-            return None
         if sign := _signs.bad_fork(process, "torch._C", "_mps_is_in_bad_fork"):
             return sign
-        if any(process.flag(framework) for framework in _FRAMEWORKS):
-            return Sign("started", "Metal has loaded the GPU's driver.")
-        return Sign("uncertain", "Metal has loaded the GPU's driver, perhaps only to draw.")
+        has_framework = any(map(process.flag, CATALOGUE["mps"].modules))
+        # Metal itself is loaded in most processes; the GPU's driver, once a device is created.
+        if process.libraries(*CATALOGUE["mps"].libraries):
+            if has_framework:
+                return Sign("started", "Metal has loaded the GPU's driver.")
+            return Sign("uncertain", "Metal has loaded the GPU's driver, perhaps only to draw.")
+        if has_framework and _has_had_threads(process):
+            # Source: _objc_atfork_child in apple-oss-distributions/objc4.
+            return Sign(
+                "uncertain", "Threads have run here, so a child's first use of Metal aborts."
+            )
+        return None
 
     def tools(self) -> "hints.BackendTools":
         remedies = {
             "not-built": "Install an arm64 Python, and your framework's arm64 build in it.",
         }
         return super().tools().replace(remedies=remedies, model=_model, shapes=_SHAPES)
+
+
+def _has_had_threads(process: Process) -> bool:
+    libraries = map(process.handle, process.libraries("libsystem_pthread"))
+    return any(library and library.pthread_is_threaded_np() for library in libraries)
 
 
 def _kernel() -> str:

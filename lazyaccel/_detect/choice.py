@@ -4,7 +4,7 @@ import os
 from _collections_abc import Iterable
 
 from .._backends import CATALOGUE
-from .._host import concluded, forget_conclusions, packages, watch_variables
+from .._host import concluded, constant, forget_conclusions, packages, watch_variables
 from .._records import Inventory
 from . import builds, registry
 
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     ) -> str | None: ...
 
 
+@constant
 def current(
     *,
     package: str | None = None,
@@ -63,6 +64,7 @@ def current(
     return choice
 
 
+@constant
 def is_built(backend: str, package: str | None = None) -> bool:
     """Return whether `package`, or else any installed package, was built for `backend`.
 

@@ -2,13 +2,14 @@
 
 import os
 
-from .._host import clear_cache, concluded
+from .._host import clear_cache, concluded, constant
 from .._records import Device, Probe
 from .._words import counted
 from . import registry
 from .choice import OVERRIDE_VARIABLE, choose, current
 
 
+@constant
 def is_available(backend: str) -> bool:
     """Return whether the driver offers this process a device, after permissions and masks.
 
@@ -25,6 +26,7 @@ def probe(backend: str) -> Probe:
     return Probe(backend, found.state, reason, found.driver_version)
 
 
+@constant
 def device_count(backend: str | None = None) -> int:
     """Return how many devices this process can see: by default, of the backend it would use."""
     return _count(backend)
@@ -44,12 +46,14 @@ def devices(
     return found.visible if visible else found.devices
 
 
+@constant
 def device_type(backend: str | None = None) -> str:
     """Return torch's name for a backend's devices; by default for torch's own choice, or "cpu"."""
     name = current(package="torch") if backend is None else backend
     return "cpu" if name is None else registry.get(name).device_type or name
 
 
+@constant
 def dist_backend(backend: str | None = None) -> str:
     """Return the `torch.distributed` backend; by default for torch's own choice, or "gloo"."""
     name = current(package="torch") if backend is None else backend

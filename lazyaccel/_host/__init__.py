@@ -119,6 +119,12 @@ def concluded(function: "Function") -> "Function":
     return lookup  # type: ignore[return-value]
 
 
+def constant(function: "Function") -> "Function":
+    """Have torch.compile call it while tracing and keep the result, as it does for torch's own."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def watch_variables(names: Iterable[str]) -> None:
     """From now on, conclusions rest on these variables too."""
     _watched.update(names)
