@@ -17,7 +17,8 @@ _PUBLIC = {
     "LazyAccelError NoAcceleratorError PoisonedForkError UnsafeForkError UnsafeForkWarning",
     "_fork.init": "init on_init",
     "_fork.policy": "fork_hazards in_bad_fork is_fork_safe is_initialized on_unsafe_fork "
-    "require_fork_safe safe_start_method",
+    "require_fork_safe",
+    "_fork.start_method": "safe_start_method",
     "_host": "files",
     "_host.process": "Process",
     "_records": "Device Hazard Inventory Probe Sign",

@@ -32,8 +32,8 @@ from ._fork.policy import (
     is_initialized as is_initialized,
     on_unsafe_fork as on_unsafe_fork,
     require_fork_safe as require_fork_safe,
-    safe_start_method as safe_start_method,
 )
+from ._fork.start_method import safe_start_method as safe_start_method
 from ._host import files as files
 from ._host.process import Process as Process
 from ._records import (

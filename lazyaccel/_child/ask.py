@@ -42,6 +42,8 @@ def _ask(target: str, env: Mapping[str, str | None] | None) -> dict[str, Any]:
         if files.may_pass(error.__cause__) or isinstance(error.__cause__, BlockingIOError):
             clear_cache()  # Descriptors or processes ran out. No caller may keep this answer.
         return {"failure": str(error)}
+    except Exception as error:  # A host may have patched what we use. It costs this answer alone.
+        return {"failure": f"could not be asked ({type(error).__name__}: {error})"}
 
 
 def timeout() -> float:

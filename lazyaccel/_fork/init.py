@@ -9,7 +9,7 @@ from .._detect.choice import current
 from .._errors import InitCallbackError, InitError, PoisonedForkError
 from .._host import after_fork
 from .._records import Sign
-from .policy import describe, in_bad_fork, is_initialized
+from .policy import describe, in_bad_fork, is_initialized, remedy
 from .tracker import tracker
 
 # Each callback with the place that queued it.
@@ -33,8 +33,7 @@ def init(backend: str | None = None, *, force: bool = False) -> None:
     if not force and in_bad_fork(name):
         raise PoisonedForkError(
             f"cannot start {name} in this process, which was forked too late; it would hang or "
-            f"crash:\n{describe(tracker.hazards(name))}\n"
-            'Fork before that, or use the "spawn" start method.'
+            f"crash:\n{describe(tracker.hazards(name))}\n{remedy()}"
         )
     with _lock:
         if name in _busy:  # called from a callback, or by the runtime as it starts

@@ -16,7 +16,10 @@ _auditing = False
 
 
 def fork_hazards() -> tuple[Hazard, ...]:
-    """Return a Hazard for each runtime, whoever started it, that a fork now could not use."""
+    """Return a Hazard for each runtime, whoever started it, that a fork now could not use.
+
+    It is about devices alone. `safe_start_method()` also knows of OpenMP's threads.
+    """
     return tracker.hazards()
 
 
@@ -29,22 +32,6 @@ def require_fork_safe() -> None:
     """Raise UnsafeForkError if there is any hazard."""
     if hazards := fork_hazards():
         raise UnsafeForkError(_unsafe_message(hazards))
-
-
-def safe_start_method(preferred: str | None = None) -> str:
-    """Return `preferred`, or else multiprocessing's start method; but "spawn" if there is a hazard.
-
-    Raises:
-        ValueError: This platform has no such method.
-    """
-    import multiprocessing
-
-    methods = multiprocessing.get_all_start_methods()  # The first is the default.
-    if preferred is not None and preferred not in methods:
-        raise ValueError(f"unknown start method {preferred!r}: choose from {', '.join(methods)}")
-    if not is_fork_safe():
-        return "spawn"
-    return preferred or multiprocessing.get_start_method(allow_none=True) or methods[0]
 
 
 def in_bad_fork(backend: str | None = None) -> bool:
@@ -105,12 +92,37 @@ def _unsafe_message(hazards: tuple[Hazard, ...]) -> str:
     verb = "has" if any(hazard.certain for hazard in hazards) else "may have"
     return (
         f"a device runtime {verb} started, so a forked child that uses the device can hang or "
-        f'crash:\n{describe(hazards)}\nFork before that, or use the "spawn" start method.'
+        f"crash:\n{describe(hazards)}\n{remedy()}"
     )
 
 
+def remedy() -> str:
+    if in_notebook():
+        return "Restart the kernel, and fork before running that: nothing else stops a runtime."
+    return 'Fork before that, or use the "spawn" start method.'
+
+
+def in_notebook() -> bool:
+    """Whether `__main__` is IPython's, whose functions a fresh process cannot import."""
+    return "__IPYTHON__" in vars(sys.modules["builtins"])
+
+
+def is_lasting_fork(event: str) -> bool:
+    """Whether an audit event is a fork whose child goes on as Python. Call it from the hook."""
+    if event != "os.forkpty":
+        return event == "os.fork"
+    # pexpect, and so IPython's `!command`, gets a terminal this way and then calls exec.
+    caller = sys._getframe(2)
+    if caller.f_back and (caller.f_globals.get("__name__"), caller.f_code.co_name) == (
+        "pty",
+        "fork",
+    ):
+        caller = caller.f_back
+    return not any(name.startswith(("execl", "execv")) for name in caller.f_code.co_names)
+
+
 def _audit(event: str, arguments: tuple[object, ...]) -> None:
-    if event not in ("os.fork", "os.forkpty"):
+    if not is_lasting_fork(event):
         return
     if _policy == "raise":
         require_fork_safe()

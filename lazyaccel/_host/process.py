@@ -65,36 +65,47 @@ class Process:
             self._open_files = _link_targets(f"{self._folder}/fd") if is_linux else set()
         return self._open_files
 
-    def thread_names(self) -> Iterator[str]:
-        """The kernel's name for each thread. Empty except on Linux."""
-        names = [text for _, text in self._thread_files("comm")]
+    def thread_names(self, older_than: "Process | None" = None) -> Iterator[str]:
+        """The kernel's name for each thread, or each older than a process. Only Linux has any."""
+        names = dict(self._thread_files("comm"))
         if not names and sys.platform == "linux":
             raise OSError(f"{self._folder}/task names no thread")
-        return iter(names)
+        if older_than is None:
+            return iter(names.values())
+        born = _birth(_read(f"{older_than._folder}/stat"))
+        return (names.get(n, "") for n, stat in self._thread_files("stat") if _birth(stat) < born)
+
+    def has_mapping_at(self, address: int) -> bool:
+        return f"\n{address:08x}-" in f"\n{self._read_maps()}"
 
     def waits_inside(self, path: str) -> bool:
         """Whether a thread sleeps on a lock in a library's own data, as an idle worker does."""
         try:
-            return self._has_thread_waiting_in(self._spans(path))
+            spans = self.spans(path)
+            return any(call and call[1] in span for call in self.native_waits() for span in spans)
         except PermissionError:  # It takes a debugger's rights, which Yama denies over a parent.
             return False
         except ValueError as error:
             raise OSError(f"{self._folder} makes no sense: {error}") from error
 
-    def _has_thread_waiting_in(self, spans: list[range]) -> bool:
-        # A worker that has only just been created is still on its way to that lock.
-        for _ in range(20):
-            busy = False
+    def native_waits(self) -> Iterator[list[int] | None]:
+        """The system call that each thread which is not Python's sleeps in, as the kernel gives it.
+
+        That is its number, its arguments, the stack pointer and the instruction pointer. None
+        stands for one that keeps running, or that the kernel says nothing of.
+        """
+        pending = {thread for thread, _ in self._thread_files("comm")} - _python_threads()
+        # A worker that has only just been created, or been used, is still on its way to sleep.
+        for attempt in range(20):
+            if not pending:
+                return
+            time.sleep(0.002 * bool(attempt))
             for thread, call in self._thread_files("syscall"):
                 # "202 0x7faa828a8060 0x189 ...": the call's number, then its arguments.
-                words = call.split()
-                if len(words) > 3 and any(int(words[1], 16) in span for span in spans):
-                    return True
-                busy = busy or (call == "running" and thread not in _python_threads())
-            if not busy:
-                break
-            time.sleep(0.002)
-        return False
+                if thread in pending and len(words := call.split()) > 4:
+                    pending.remove(thread)
+                    yield [int(word, 0) for word in words]
+        yield from (None for thread, _ in self._thread_files("comm") if thread in pending)
 
     def flag(self, module: str, *attributes: str) -> "hints.Any":
         """An attribute of a module that is already imported here, or None. It imports nothing."""
@@ -147,7 +158,8 @@ class Process:
             self._maps = _read(f"{self._folder}/maps")
         return self._maps
 
-    def _spans(self, path: str) -> list[range]:
+    def spans(self, path: str) -> list[range]:
+        """The addresses of a library's code and data."""
         spans, follows = [], False
         for line in self._read_maps().split("\n") if sys.platform == "linux" else ():
             # A library's zero-filled data is the nameless mapping that comes after its own.
@@ -172,6 +184,14 @@ def parse_stat(text: str) -> tuple[str, int, int]:
     fields = tail.split()
     try:
         return head.partition("(")[2], int(fields[1]), int(fields[6])
+    except (IndexError, ValueError) as error:
+        raise OSError("a process's stat file makes no sense") from error
+
+
+def _birth(stat: str) -> tuple[int, int]:
+    """When a thread began: in clock ticks, and within one tick by its id."""
+    try:
+        return int(stat.rpartition(")")[2].split()[19]), int(stat.partition(" ")[0])
     except (IndexError, ValueError) as error:
         raise OSError("a process's stat file makes no sense") from error
 

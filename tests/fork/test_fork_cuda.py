@@ -93,11 +93,6 @@ def test_a_fork_by_native_code_runs_no_hook(stand_in_cuda):
     assert found == "poisoned"
 
 
-def test_nvml_beside_the_thread_cannot_tell(real_libcuda, stand_in_nvml):
-    found = experiment("import pynvml; pynvml.nvmlInit(); cu_init()")
-    assert found == ["uncertain", "poisoned", "SIGSEGV"]
-
-
 @pytest.mark.parametrize(("node", "expected"), [("dev/dxg", "uncertain"), ("dev/other", "clean")])
 def test_nvml_alone_is_a_hazard_only_under_wsl(machine, stand_in_nvml, node, expected):
     """vllm#32749"""

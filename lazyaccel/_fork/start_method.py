@@ -1,0 +1,87 @@
+"""Chooses a multiprocessing start method whose workers will work."""
+
+import ast
+import linecache
+import multiprocessing
+import sys
+import threading
+import warnings
+
+from .._host import PACKAGE, is_being_imported
+from .._host.process import Process
+from . import openmp
+from .policy import in_notebook, is_fork_safe
+
+
+def safe_start_method(preferred: str | None = None) -> str:
+    """Return `preferred`, or else multiprocessing's start method; but "spawn" unless that is safe.
+
+    It is not safe with a fork hazard, while GNU OpenMP's workers run, or if it is a forkserver
+    that may preload something which starts a runtime.
+
+    Raises:
+        ValueError: This platform has no such method.
+    """
+    methods = multiprocessing.get_all_start_methods()  # The first is the default.
+    if preferred is not None and preferred not in methods:
+        raise ValueError(f"unknown start method {preferred!r}: choose from {', '.join(methods)}")
+    method = preferred or multiprocessing.get_start_method(allow_none=True) or methods[0]
+    if method != "spawn" and not _is_safe(method):
+        method = "spawn"
+    if method != "fork" and in_notebook():
+        warnings.warn(
+            f'workers started by "{method}" cannot find a function defined in a cell, and a '
+            "Pool.map of one hangs. Move it into a module, or use lazyaccel.Pool with cloudpickle.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return method
+
+
+def _is_safe(method: str) -> bool:
+    try:
+        if not is_fork_safe() or openmp.has_workers(Process()):
+            return False
+        return method == "fork" or _server_is_clean()
+    except (OSError, ValueError):  # What cannot be read cannot be vouched for.
+        return False
+
+
+def _server_is_clean() -> bool:
+    from multiprocessing import forkserver
+
+    server = vars(forkserver._forkserver)
+    if pid := server["_forkserver_pid"]:  # It may have been told to preload other modules.
+        running = Process(pid)
+        opened = running.open_files() - {"/dev/null", *Process().open_files()}
+        if (
+            any(path.startswith("/dev/") for path in opened)
+            or len(list(running.thread_names())) > 1
+        ):
+            return False
+    return all(map(_is_harmless, server["_preload_modules"]))
+
+
+def _is_harmless(module: str) -> bool:
+    """Whether this process, which is clean, has run all that the server will run to import it."""
+    if module == "__main__" and not hasattr(sys.modules[module], "__file__"):
+        return True
+    if f"{PACKAGE}._fork.defer" in sys.modules:  # It may be clean only thanks to that.
+        return False
+    if module == "__main__":
+        return _main_is_at_its_end()
+    return module in sys.modules and not is_being_imported(module)
+
+
+def _main_is_at_its_end() -> bool:
+    """Whether the script has reached its last statement, as `if __name__ == "__main__":` is."""
+    main = vars(sys.modules["__main__"])
+    frame, line = sys._current_frames().get(threading.main_thread().ident or 0), 0
+    while frame:
+        if frame.f_globals is main and frame.f_code.co_name == "<module>":
+            line = frame.f_lineno
+        frame = frame.f_back
+    try:
+        return line >= ast.parse("".join(linecache.getlines(main["__file__"]))).body[-1].lineno
+    except (IndexError, SyntaxError):  # It has no source, or that has changed.
+        return False

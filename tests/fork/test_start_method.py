@@ -1,0 +1,120 @@
+"""The method that `safe_start_method()` gives works, in a notebook too."""
+
+import pytest
+
+from support import native, needs
+from support.running import run, shown
+from support.runtimes import CUDA
+
+pytestmark = needs.linux
+
+
+def test_openmp_workers_mean_spawn_and_are_no_device_hazard(torch):
+    code = """
+        import lazyaccel, torch
+        torch.set_num_threads(2)
+        def work():
+            return torch.ones(1 << 20).exp().sum().item() > 0
+        before = [lazyaccel.safe_start_method("fork"), forked(work, 60)]
+        work()
+        after = lazyaccel.safe_start_method("fork")
+        show([before, after, lazyaccel.fork_hazards(), forked(work, 2)])
+    """
+    assert shown(code) == [["fork", True], "spawn", [], "SIGALRM"]
+
+
+@pytest.mark.parametrize("policy", ["passive", "active"])
+def test_gnu_openmp_itself_whether_its_workers_sleep_or_spin(tmp_path, policy):
+    source = "int n; void work(void) {\n#pragma omp parallel num_threads(2)\nn++; }"
+    path = native.library(tmp_path / "libwork.so", source, "-fopenmp")
+    code = f"""
+        import ctypes, lazyaccel, threading
+        library = ctypes.CDLL({str(path)!r})
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        before = lazyaccel.safe_start_method("fork")
+        library.work()
+        show([before, lazyaccel.safe_start_method("fork")])
+    """
+    assert shown(code, env={"OMP_WAIT_POLICY": policy}) == ["fork", "spawn"]
+
+
+ASK = "print(lazyaccel.safe_start_method('forkserver'))"
+GUARDED = f"if __name__ == '__main__':\n    {ASK}"
+PRELOAD = "multiprocessing.set_forkserver_preload"
+START = "multiprocessing.get_context('forkserver').Pool(1).apply(int)"
+
+
+@pytest.mark.parametrize(
+    ("script", "method"),
+    [
+        (GUARDED, "forkserver"),
+        (f"{ASK}\nimport eager", "spawn"),  # The server would import all of the script.
+        (f"{PRELOAD}(['eager'])\n{GUARDED}", "spawn"),
+        (f"import json; {PRELOAD}(['json'])\n{GUARDED}", "forkserver"),
+        (f"if __name__ == '__main__':\n    {START}; {ASK}", "forkserver"),
+        (
+            f"if __name__ == '__main__':\n    {PRELOAD}(['eager']); {START}; {PRELOAD}([]); {ASK}",
+            "spawn",
+        ),
+    ],
+    ids=["plain", "a later import", "preloaded", "imported here too", "running", "poisoned"],
+)
+def test_a_forkserver_only_where_it_can_be_vouched_for(stand_in_cuda, install, script, method):
+    site = install(
+        {"eager.py": f"{CUDA}cu_init()", "main.py": f"import lazyaccel, multiprocessing\n{script}"}
+    )
+    assert run(site / "main.py").stdout.split() == [method]
+
+
+def in_ipython(tmp_path, *lines):
+    code = "\n".join([CUDA, "import lazyaccel; cu_init()", *lines])
+    command = ["-m", "IPython", "--quick", "--colors=nocolor", "-c", code]
+    done = run(*command, env={"IPYTHONDIR": tmp_path})
+    return done.stdout + done.stderr
+
+
+@pytest.mark.wheels
+def test_a_notebook_is_warned_about_spawn_and_told_to_restart(stand_in_cuda, tmp_path):
+    output = in_ipython(tmp_path, "lazyaccel.safe_start_method()", "lazyaccel.require_fork_safe()")
+    assert "cannot find a function defined in a cell" in output
+    assert "Restart the kernel" in output
+
+
+@pytest.mark.wheels
+def test_raise_leaves_a_notebooks_shell_commands_alone(stand_in_cuda, tmp_path):
+    # system_piped is what a Jupyter kernel runs `!echo` with.
+    lines = ["lazyaccel.on_unsafe_fork('raise')", "get_ipython().system_piped('echo $((6 * 7))')"]
+    assert in_ipython(tmp_path, *lines).split() == ["42"]
+
+
+def test_raise_leaves_a_terminal_that_is_made_for_exec_alone(stand_in_cuda):
+    code = """
+        import lazyaccel, pty
+        lazyaccel.on_unsafe_fork("raise"), cu_init()
+        def command():
+            if (pid := pty.fork()[0]) == 0:
+                os.execvp("true", ["true"])
+            return os.waitpid(pid, 0)[1]
+        show(command())
+    """
+    assert shown(CUDA, code) == 0
+
+
+@pytest.mark.parametrize(
+    ("library", "code", "expected"),
+    [
+        ("AppleParavirtGPUMetalIOGPUFamily", "", [True]),
+        ("libsystem_pthread.dylib", "", [False]),
+        ("libsystem_pthread.dylib", "del sys.modules['torch']", []),
+        ("other", "", []),
+        ("other", "sys.modules['torch._C']._mps_is_in_bad_fork = lambda: True", [True]),
+    ],
+)
+def test_a_macs_signs(tmp_path, library, code, expected):
+    path = native.library(tmp_path / library, "int pthread_is_threaded_np(void) { return 1; }")
+    setup = f"""
+        import ctypes, lazyaccel, types
+        ctypes.CDLL({str(path)!r})
+        sys.modules.update({{name: types.ModuleType(name) for name in ("torch", "torch._C")}})
+    """
+    assert shown(setup, code, "show([h.certain for h in lazyaccel.fork_hazards()])") == expected
