@@ -17,6 +17,7 @@ class _Unread(Sign):
 
 _STARTING = Sign("uncertain", "lazyaccel.init() is starting it.")
 _NOT_LOOKED_AT = _Unread("uncertain", "Its signs could not be read before the fork.")
+_ADDED = "lazyaccel.testing.simulate_hazard() says so."
 _STRENGTH = ("uncertain", "failed", "started")
 
 
@@ -44,6 +45,8 @@ class Tracker:
         self.origins: dict[str, hints.StackSummary] = {}
         #: The runtimes that `init()` is starting at this moment.
         self.starting: set[str] = set()
+        #: The hazards that a test has added: backend, stage and the process that has that stage.
+        self.added: list[tuple[str, hints.Stage, int]] = []
         # Signs can fade, as a thread does while it is busy, but a runtime never becomes unstarted.
         self._recorded: dict[str, Sign] = {}
         self._uncertain: dict[str, Sign] = {}  # as of the last look
@@ -60,6 +63,9 @@ class Tracker:
         names = registry.backends() if backend is None else (registry.check_name(backend),)
         process = Process(fork_was_seen=self._fork_was_seen)
         signs = {name: self._update(name, process) for name in names}
+        for name, stage, pid in tuple(self.added):
+            if name in signs and not ((sign := signs[name]) and sign.stage == "inherited"):
+                signs[name] = Sign(stage if pid == os.getpid() else "inherited", _ADDED)
         return {name: sign for name, sign in signs.items() if sign is not None}
 
     def hazards(self, backend: str | None = None) -> tuple[Hazard, ...]:
