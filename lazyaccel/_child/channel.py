@@ -1,5 +1,6 @@
 """Framed messages over a pair of dedicated pipes. Both ends of a child use this."""
 
+import io
 import os
 import struct
 import sys
@@ -9,9 +10,11 @@ from collections.abc import Callable
 if sys.platform == "win32":
     import _winapi
     import msvcrt
+    from os import read, write
 else:
     import fcntl
     import select
+    from posix import read, write  # eventlet replaces os's with ones that wait without a bound.
 
 _MAGIC = b"LZA1"
 _HEADER = struct.Struct("!4sQ")  # the magic, then the payload's length
@@ -39,14 +42,9 @@ class Channel:
 
     def send(self, payload: bytes, deadline: float | None = None) -> None:
         """Send one message. On Windows the deadline holds only up to a full pipe, 1 MiB."""
-        rest = memoryview(_HEADER.pack(_MAGIC, len(payload)) + payload)
-        while rest:
-            try:
-                rest = rest[os.write(self._writer, rest[:_CHUNK]) :]
-            except BlockingIOError:
-                self._wait(self._writer, deadline)
-            except OSError as error:  # EPIPE, which Windows spells EINVAL
-                raise EOFError from error
+        # A small message takes one write, and a large one is not copied.
+        self._write(_HEADER.pack(_MAGIC, len(payload)) + payload[:_CHUNK], deadline)
+        self._write(memoryview(payload)[_CHUNK:], deadline)
 
     def receive(self, limit: int, deadline: float | None = None) -> bytes:
         """Receive one message of at most `limit` bytes."""
@@ -64,15 +62,23 @@ class Channel:
             if descriptor >= 0:
                 os.close(descriptor)
 
+    def _write(self, data: bytes | memoryview, deadline: float | None) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[write(self._writer, rest[:_CHUNK]) :]
+            except BlockingIOError:
+                self._wait(self._writer, deadline)
+            except OSError as error:  # EPIPE, which Windows spells EINVAL
+                raise EOFError from error
+
     def _read(self, size: int, deadline: float | None) -> bytes:
-        chunks = []
-        while size:
+        received = io.BytesIO()  # Joining chunks would take twice the memory.
+        while left := size - received.tell():
             self._wait(self._reader, deadline)
-            chunks.append(os.read(self._reader, min(size, _CHUNK)))
-            if not chunks[-1]:
+            if not received.write(read(self._reader, min(left, _CHUNK))):
                 raise EOFError
-            size -= len(chunks[-1])
-        return b"".join(chunks)
+        return received.getvalue()
 
     def _wait(self, descriptor: int, deadline: float | None) -> None:
         if descriptor < 0:
@@ -82,9 +88,9 @@ class Channel:
         writing = descriptor == self._writer
         while True:
             left = _CHECK_PEER_EVERY if deadline is None else deadline - time.monotonic()
-            if _is_ready(descriptor, writing, max(0, min(left, _CHECK_PEER_EVERY))):
+            if is_ready(descriptor, writing, max(0, min(left, _CHECK_PEER_EVERY))):
                 return
-            if not self._peer_is_alive() and not _is_ready(descriptor, writing, 0):
+            if not self._peer_is_alive() and not is_ready(descriptor, writing, 0):
                 raise EOFError
             if left <= 0:
                 raise TimeoutError
@@ -110,7 +116,7 @@ if sys.platform == "win32":
         finally:
             os.close(descriptor)
 
-    def _is_ready(descriptor: int, writing: bool, seconds: float) -> bool:
+    def is_ready(descriptor: int, writing: bool, seconds: float) -> bool:
         # Anonymous pipes cannot be waited on.
         end = time.monotonic() + seconds
         try:
@@ -143,7 +149,10 @@ else:
         os.set_inheritable(inherited, False)
         return inherited
 
-    def _is_ready(descriptor: int, writing: bool, seconds: float) -> bool:
-        waiter = select.poll()  # select() fails on descriptors past 1023.
+    def is_ready(descriptor: int, writing: bool, seconds: float) -> bool:
+        if not hasattr(select, "poll"):  # eventlet removes it, and brings a select() of its own.
+            watched = ([], [descriptor]) if writing else ([descriptor], [])
+            return any(select.select(*watched, [], seconds))
+        waiter = select.poll()  # The system's select() fails on descriptors past 1023.
         waiter.register(descriptor, select.POLLOUT if writing else select.POLLIN)
         return bool(waiter.poll(seconds * 1000))

@@ -59,7 +59,7 @@ class Child:
         stderr: int | IO[Any] | None = subprocess.DEVNULL,
     ) -> None:
         reap()
-        if not sys.executable or getattr(sys, "frozen", False):
+        if not sys.executable or (_is_frozen() and not hasattr(sys, "_lazyaccel_serves_children")):
             raise ChildError("could not start: this program has no Python interpreter to run")
         if STARTING_VARIABLE in os.environ:
             # sys.executable is the application itself, or sitecustomize asks about devices.
@@ -220,7 +220,13 @@ def _means_the_same(entry: str) -> bool:
         return False
 
 
+def _is_frozen() -> bool:
+    return bool(getattr(sys, "frozen", False))
+
+
 def _command(target: str, argument: str, ends: list[int]) -> list[str]:
+    if _is_frozen():  # Our PyInstaller hook takes the program's place.
+        return [sys.executable, target, argument, *map(str, ends)]
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     if sys.version_info >= (3, 13):
         flags.append("-P")  # Or else -c imports linecache from the current folder.

@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from .channel import Channel, adopt
+from .channel import Channel, adopt, is_ready
 
 #: Set by the parent, and removed once the child has turned out to be a Python that obeys it.
 STARTING_VARIABLE = "_LAZYACCEL_CHILD_STARTING"
@@ -52,7 +52,6 @@ def _have_kernel_watch(lifeline: int) -> bool:
     if sys.platform != "linux":
         return False
     import fcntl
-    import select
 
     try:
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
@@ -60,8 +59,6 @@ def _have_kernel_watch(lifeline: int) -> bool:
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     except OSError:  # an emulated kernel
         return False
-    already_closed = select.poll()
-    already_closed.register(lifeline)
-    if already_closed.poll(0):
+    if is_ready(lifeline, False, 0):  # It had closed already.
         os._exit(1)
     return True

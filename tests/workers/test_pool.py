@@ -2,6 +2,7 @@
 
 import gc
 import json
+import multiprocessing
 import operator
 import os
 import signal
@@ -13,6 +14,7 @@ import weakref
 from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import shared_memory
+from pathlib import Path
 
 import pytest
 
@@ -21,7 +23,7 @@ from lazyaccel import LazyAccelError, Pool
 from lazyaccel._workers.pool import _executor
 from support import children, needs
 from support.children import IMPORTABLE, is_running, started, until
-from support.running import run, shown
+from support.running import program, run, shown
 
 pytestmark = pytest.mark.slow
 
@@ -736,3 +738,125 @@ def test_the_default_limit_is_the_free_memory(monkeypatch):
     monkeypatch.setattr(_executor, "free_memory", lambda: None)
     with pytest.raises(LazyAccelError, match="give Pool a memory_limit"):
         Pool().submit_heavy(1, abs, 1)
+
+
+LARGE = 100 << 20
+
+
+@needs.linux
+@pytest.mark.parametrize("job", ["bytes.upper, b'x' * LARGE", "operator.mul, b'x', LARGE"])
+def test_a_large_value_is_held_once_more_as_a_pickle_and_no_more(job):
+    code = f"""
+        import operator
+        LARGE = {LARGE}
+        def peak(pid):
+            return int(open(f"/proc/{{pid}}/status").read().split("VmHWM:")[1].split()[0]) << 10
+        with Pool(1) as pool:
+            pids = ["self", pool.submit(os.getpid).result()]
+            before = list(map(peak, pids))
+            assert len(pool.submit({job}).result()) == LARGE
+            show([round((peak(pid) - was) / LARGE) for pid, was in zip(pids, before)])
+    """
+    # The argument, where it is large, is one more.
+    assert in_a_fresh_python(code) == ([3, 3] if "upper" in job else [2, 2])
+
+
+# Interrupts, late jobs and what a worker leaves
+
+
+def test_ctrl_c_anywhere_in_map_leaves_the_pool_working():
+    done = run(program("interrupted_pool"))
+    assert (done.returncode, done.stderr) == (0, "")
+    assert int(done.stdout) > 50
+
+
+def test_after_ctrl_c_shutdown_does_not_wait_on_a_future_left_locked(make_pool, gates):
+    pool = make_pool(1)
+    running = gates.submit(pool, "running")
+    worker = gates.pid("running")
+    with running._condition, pytest.raises(KeyboardInterrupt), pool:  # as futures.wait() can
+        raise KeyboardInterrupt
+    assert not is_running(worker)
+
+
+def send_my_pid(connection):
+    connection.send(os.getpid())
+
+
+def test_a_pipe_end_in_initargs_reaches_every_worker(make_pool, gates):
+    ours, theirs = multiprocessing.Pipe()
+    pool = make_pool(2, initializer=send_my_pid, initargs=[theirs])
+    gates.submit(pool, "first"), gates.submit(pool, "second")
+    assert {gates.pid("first"), gates.pid("second")} == {ours.recv(), ours.recv()}
+    os.kill(gates.pid("first"), KILL)
+    assert pool.submit(os.getpid).result() == ours.recv()
+    theirs.close()
+    pool.submit(children.exit_3)
+    with pytest.raises(BrokenProcessPool, match="pickling the initializer or its arguments"):
+        pool.submit(abs, 1).result()
+
+
+def test_an_initializer_that_cannot_be_pickled_fails_the_first_submit(make_pool):
+    with pytest.raises(TypeError, match="cannot pickle"):
+        make_pool(1, initializer=id, initargs=[threading.Lock()]).submit(abs, 1)
+
+
+def test_a_model_in_initargs_reaches_a_replacement(torch, script):
+    code = """
+        import torch
+        def keep(*given):
+            global model, ones
+            model, ones = given
+        def job():
+            return model(ones).item()
+        if __name__ == "__main__":
+            keep(torch.nn.Linear(2, 1), torch.ones(2))
+            with Pool(1, initializer=keep, initargs=[model, ones]) as pool:
+                first, _, second = map(pool.submit, [job, children.exit_3, job])
+            print(first.result() == second.result() == job())
+    """
+    done = run(script(code), env=IMPORTABLE)
+    assert done.stdout == "True\n", done.stderr
+
+
+@pytest.mark.parametrize("pool", ["early", "Pool(1)"])
+def test_a_job_is_refused_once_the_main_thread_has_ended(pool):
+    code = f"""
+        import threading
+        early = Pool(1)
+        def late():
+            threading.main_thread().join()
+            try:
+                {pool}.submit(abs, 1)
+            except RuntimeError as error:
+                show(str(error))
+        threading.Thread(target=late).start()
+    """
+    assert "the main thread has ended" in in_a_fresh_python(code)
+
+
+def keep_a_queue():
+    keep_a_queue.kept = multiprocessing.get_context("spawn").Queue()
+    return keep_a_queue.kept._sem._semlock.name
+
+
+@needs.linux
+def test_a_dead_workers_semaphores_are_removed(make_pool):
+    pool = make_pool(1)
+    semaphore = Path("/dev/shm", "sem." + pool.submit(keep_a_queue).result()[1:])
+    assert semaphore.exists()
+    assert pool.submit(children.exit_3).exception()
+    until(lambda: not semaphore.exists())
+
+
+def test_without_cloudpickle_a_function_of_the_prompt_gets_advice():
+    code = """
+        sys.modules["cloudpickle"] = None
+        def job(): ...
+        with Pool(1) as pool:
+            show([str(pool.submit(job).exception()), pool.submit(abs, -1).result()])
+    """
+    advice, result = in_a_fresh_python(code)
+    assert "cannot import job" in advice
+    assert "Install cloudpickle" in advice
+    assert result == 1

@@ -104,7 +104,7 @@ class Pool(Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Accept no more jobs. After Ctrl-C, also cancel those waiting and kill those running."""
-        if isinstance(sys.exc_info()[1], KeyboardInterrupt):
+        if _is_ctrl_c(sys.exc_info()[1]):
             self._crew.abort()
         self._crew.shut_down(wait=wait, cancel=cancel_futures)
 
@@ -125,6 +125,7 @@ class _Crew:
         self._recipe: Recipe | None = None
         self._broken: BrokenPoolError | None = None
         self._pid = os.getpid()
+        _crews.add(self)
 
     def submit(self, call: Call, memory: int) -> Future[Any]:
         if self._pid != os.getpid():
@@ -137,6 +138,11 @@ class _Crew:
         with self._jobs.changed:
             if self._broken is not None:
                 raise BrokenPoolError(*self._broken.args) from self._broken.__cause__
+            if os.getpid() in _exiting:  # Nothing would wait for the job.
+                raise LazyAccelError(
+                    "cannot schedule new futures after shutdown: the main thread has ended. "
+                    "Have it wait for the thread that submits jobs."
+                )
             if self._jobs.closed:
                 raise LazyAccelError("cannot schedule new futures after shutdown")
             if len(self._workers) < min(len(self._jobs) + 1, len(self._pinnings)):
@@ -151,8 +157,8 @@ class _Crew:
                 self._jobs.drop_waiting()
             self._jobs.close()
             if wait and threading.current_thread() not in self._workers:  # or it is a callback
-                for worker in filter(Worker.is_alive, self._workers):
-                    worker.join()
+                for worker in self._workers:
+                    worker.wait()
         except KeyboardInterrupt:
             self.abort()
             raise
@@ -168,11 +174,11 @@ class _Crew:
         self._recipe = self._recipe or Recipe(self._initializer, self._initargs)
         pinning = self._pinnings[len(self._workers)]
         self._workers.append(Worker(self._jobs, self._recipe, pinning, self._break))
-        _crews.add(self)
         try:
             self._workers[-1].start()
-        except RuntimeError:  # out of threads
-            self._workers.pop()
+        except BaseException:  # out of threads, or Ctrl-C
+            if self._workers[-1] not in threading.enumerate():
+                self._workers.pop()
             raise
 
     def _break(self, error: BrokenPoolError) -> None:
@@ -206,16 +212,24 @@ def _size(name: str, value: float, *, least: int) -> int:
     return whole(f"{name}, in bytes,", value, least=least)  # type: ignore[arg-type]
 
 
+def _is_ctrl_c(error: BaseException | None) -> bool:
+    # Interrupted at a bad moment, Condition.wait() goes on to raise RuntimeError.
+    cause = error.__context__ if type(error) is RuntimeError else error
+    return isinstance(cause, KeyboardInterrupt)
+
+
 def _finish_at_exit() -> None:
+    _exiting.add(os.getpid())
     # At a prompt, the last exception is not what ended the program.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     for crew in list(_crews):
-        if isinstance(uncaught, KeyboardInterrupt):
+        if _is_ctrl_c(uncaught):
             crew.abort()
         crew.shut_down(wait=True)
 
 
-_crews: weakref.WeakSet[_Crew] = weakref.WeakSet()  # Each lives as long as one of its workers.
+_crews: weakref.WeakSet[_Crew] = weakref.WeakSet()  # Each lives as long as its pool or a worker.
+_exiting: set[int] = set()  # A forked child has a main thread of its own.
 
 # As for the standard pools, jobs finish before any `atexit` handler takes away what they need.
 threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]

@@ -6,15 +6,17 @@ It acknowledges each of these calls with an empty message, and then replies with
 
 import gc
 import pickle
+import subprocess
 import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import current_process, resource_tracker, spawn
-from multiprocessing.reduction import ForkingPickler
+from multiprocessing import current_process, resource_tracker, spawn, util
+from types import SimpleNamespace
 from typing import Any
 
 from ..._child.channel import Channel
+from ..sending import pickled
 
 MESSAGE_LIMIT = 1 << 40  # Arguments and results are the user's own, and may fill the memory.
 LIGHT, HEAVY = b"L", b"H"  # A call's first byte. The pickled (function, args, kwargs) follows.
@@ -23,20 +25,22 @@ RETURNED, RAISED = b"R", b"X"  # A reply's: then the value, or (traceback, pickl
 
 def serve(channel: Channel, _: str) -> None:
     _leave_shared_memory_to_the_parent()
+    _let_the_tracker_outlive_us()
     with suppress(EOFError):
-        while message := channel.receive(MESSAGE_LIMIT):
+        # In a list, a large message can be freed before its job runs.
+        while (inbox := [channel.receive(MESSAGE_LIMIT)])[0]:
             channel.send(b"")
-            reply = _run(message)
-            if message.startswith(HEAVY):
+            is_heavy = inbox[0].startswith(HEAVY)
+            reply = _run(inbox)
+            if is_heavy:
                 gc.collect()  # The reply hands this job's memory to the next.
             _flush()
             channel.send(reply)
-            del message, reply
+            del reply
 
 
 def encode(mark: bytes, value: object) -> bytes:
-    # multiprocessing's pickler knows connections, and torch teaches it to share tensors.
-    return mark + ForkingPickler.dumps(value, pickle.HIGHEST_PROTOCOL)
+    return pickled(value, prefix=mark)
 
 
 def decode(message: bytes) -> Any:
@@ -65,17 +69,17 @@ def run_chunk(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> lis
     return [function(*arguments) for arguments in chunk]
 
 
-def _run(message: bytes) -> bytes:
+def _run(inbox: list[bytes]) -> bytes:
     try:
-        function, args, kwargs = decode(message)
+        function, args, kwargs = decode(inbox.pop())
         return encode(RETURNED, function(*args, **kwargs))
     except BaseException as error:
         text = "".join(traceback.format_exception(error))
         try:
-            pickled = encode(RAISED, error)
+            itself = encode(RAISED, error)
         except Exception:
-            pickled = b""
-        return encode(RAISED, (text, pickled))
+            itself = b""
+        return encode(RAISED, (text, itself))
 
 
 def _flush() -> None:
@@ -93,3 +97,14 @@ def _leave_shared_memory_to_the_parent() -> None:
 
     resource_tracker.register = except_for_blocks(resource_tracker.register)
     resource_tracker.unregister = except_for_blocks(resource_tracker.unregister)
+
+
+def _let_the_tracker_outlive_us() -> None:
+    """It removes a dead worker's semaphores, so it must not be killed with the worker's group."""
+
+    def start(_: str, command: list[str], descriptors: list[int]) -> int:
+        tracker = subprocess.Popen(command, pass_fds=descriptors, start_new_session=True)
+        tracker.returncode = 0  # multiprocessing waits for it, and Popen must not warn.
+        return tracker.pid
+
+    vars(resource_tracker)["util"] = SimpleNamespace(**{**vars(util), "spawnv_passfds": start})

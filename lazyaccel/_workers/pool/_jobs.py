@@ -4,9 +4,17 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+class _Condition(threading.Condition):
+    """Ctrl-C cannot leave it locked, since `with` calls the lock itself and runs no Python code."""
+
+    __enter__ = property(attrgetter("_lock.__enter__"))
+    __exit__ = property(attrgetter("_lock.__exit__"))
 
 
 class Job(NamedTuple):
@@ -23,7 +31,7 @@ class JobQueue:
     """
 
     def __init__(self, memory: int) -> None:
-        self.changed = threading.Condition()
+        self.changed = _Condition()
         self.closed = False
         self._free = memory
         self._light: deque[Job] = deque()
@@ -36,13 +44,18 @@ class JobQueue:
 
     def put(self, call: Call, memory: int) -> Future[Any]:
         future: Future[Any] = Future()
+        future._condition.__class__ = _Condition
         if memory:
             future.add_done_callback(self._wake_if_cancelled)
         with self.changed:
             self._submitted += 1
             line = self._heavy if memory else self._light
             line.append(Job(self._submitted, future, call, memory))
-            self.changed.notify()
+            try:
+                self.changed.notify()
+            except BaseException:  # Interrupted half way, it would waste a later wake-up.
+                self.changed.notify_all()
+                raise
         return future
 
     def take(self) -> Job | None:

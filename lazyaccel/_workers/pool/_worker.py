@@ -1,22 +1,23 @@
 """The parent's side of one worker: a thread that feeds a process, and replaces it when it dies."""
 
-import multiprocessing
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
-from multiprocessing import spawn
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from ..._child.child import Child, ChildError
 from ..._errors import LazyAccelError
+from ..sending import preparation
 from . import _in_child
 from ._in_child import HEAVY, LIGHT, MESSAGE_LIMIT, RETURNED, decode, encode
 from ._jobs import Job, JobQueue
 
 _KILLED = -9  # by SIGKILL
 _TIME_TO_EXIT = 10.0  # seconds for a worker's exit handlers, after which it is killed
+_TIME_TO_ABORT = 2.0  # seconds
 
 
 class BrokenPoolError(LazyAccelError, BrokenProcessPool):
@@ -32,9 +33,23 @@ class Recipe:
 
     def __init__(self, initializer: Callable[..., object] | None, args: tuple[Any, ...]) -> None:
         self.environment = dict(os.environ)
-        self.steps = {"importing the main script": _call(_in_child.prepare, _preparation())}
-        if initializer is not None:
-            self.steps["the initializer"] = _call(_in_child.initialize, initializer, args)
+        self._prepare = _call(_in_child.prepare, preparation("PoolWorker"))
+        self._pickle = initializer and partial(_call, _in_child.initialize, initializer, args)
+        # The first is made now, so that what cannot be pickled fails the first submit().
+        self._unused = [self._pickle()] if self._pickle else []
+
+    def steps(self) -> Iterator[tuple[str, Callable[[], bytes]]]:
+        """What a new worker does first: a name for errors, and a function that makes the call."""
+        yield "importing the main script", lambda: self._prepare
+        if self._pickle:
+            yield "the initializer", self._initialization
+
+    def _initialization(self) -> bytes:
+        try:
+            return self._unused.pop()
+        except IndexError:  # A pickled tensor or pipe end can be loaded only once.
+            assert self._pickle
+            return self._pickle()
 
 
 class Worker(threading.Thread):
@@ -71,6 +86,11 @@ class Worker(threading.Thread):
         if child := self._child:
             child.kill()
 
+    def wait(self) -> None:
+        """After Ctrl-C the wait is bounded: it may have left locked what this thread needs."""
+        if self.is_alive():
+            self.join(_TIME_TO_ABORT if self._aborted else None)
+
     def _settle(self, job: Job) -> None:
         try:
             value, error = self._attempt(job)
@@ -86,7 +106,9 @@ class Worker(threading.Thread):
     def _attempt(self, job: Job) -> tuple[Any, BaseException | None]:
         message = encode(HEAVY if job.memory else LIGHT, job.call)
         try:
-            reply = self._deliver(message).receive(MESSAGE_LIMIT)
+            child = self._deliver(message)
+            del message  # It may be large.
+            reply = child.receive(MESSAGE_LIMIT)
         except BaseException as error:
             self._discard_child()
             if not isinstance(error, ChildError):
@@ -107,16 +129,23 @@ class Worker(threading.Thread):
         self._child = Child(f"{_in_child.__name__}:serve", env=env, stdout=None, stderr=None)
         if self._aborted:
             self._child.kill()
-        for step, message in self._recipe.steps.items():
+        for step, pickle_call in self._recipe.steps():
+            try:
+                message = pickle_call()
+            except Exception as failure:
+                self._give_up(f"pickling {step} or its arguments", failure)
             _, error = _outcome(_hand_over(self._child, message).receive(MESSAGE_LIMIT))
             if error is not None:
-                broken = BrokenPoolError(
-                    f"the pool cannot start a worker: {step} raised {type(error).__name__}: {error}"
-                )
-                broken.__cause__ = error
-                self._break_pool(broken)
-                raise broken
+                self._give_up(step, error)
         return self._child
+
+    def _give_up(self, step: str, error: BaseException) -> NoReturn:
+        broken = BrokenPoolError(
+            f"the pool cannot start a worker: {step} raised {type(error).__name__}: {error}"
+        )
+        broken.__cause__ = error
+        self._break_pool(broken)
+        raise broken
 
     def _discard_child(self) -> None:
         child, self._child = self._child, None
@@ -136,18 +165,6 @@ class Worker(threading.Thread):
 
 def _call(function: Callable[..., Any], *args: Any) -> bytes:
     return encode(LIGHT, (function, args, {}))
-
-
-def _preparation() -> dict[str, Any]:
-    chosen = multiprocessing.get_start_method(allow_none=True)
-    preparation = spawn.get_preparation_data("PoolWorker")
-    if chosen is None:  # That has fixed the start method, which is the application's to choose.
-        multiprocessing.set_start_method(None, force=True)
-        preparation.pop("start_method", None)
-    preparation["authkey"] = bytes(preparation["authkey"])  # Its own class refuses to be pickled.
-    if os.path.basename(preparation.get("init_main_from_path", "")) == "<stdin>":
-        del preparation["init_main_from_path"]
-    return preparation
 
 
 def _hand_over(child: Child, message: bytes) -> Child:

@@ -1,0 +1,76 @@
+"""Prepares what a worker is sent: the parent's settings, and pickles."""
+
+import io
+import multiprocessing
+import os
+import pickle
+import sys
+from collections import ChainMap
+from functools import cache
+from importlib import import_module
+from multiprocessing import spawn
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
+from typing import Any
+
+from .._errors import LazyAccelError
+
+
+def preparation(name: str) -> dict[str, Any]:
+    """What `spawn.prepare` needs to give a worker this process's path, folder and main script."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    data = spawn.get_preparation_data(name)
+    if chosen is None:  # That has fixed the start method, which is the application's to choose.
+        multiprocessing.set_start_method(None, force=True)
+        data.pop("start_method", None)
+    data["authkey"] = bytes(data["authkey"])  # Its own class refuses to be pickled.
+    if not _has_main_script():
+        data.pop("init_main_from_path", None)
+    return data
+
+
+def pickled(value: object, *, prefix: bytes = b"") -> bytes:
+    """Pickle as multiprocessing does, which knows connections and, with torch, shares tensors.
+
+    Such a pickle may be loaded only once.
+    """
+    file = io.BytesIO()
+    file.write(prefix)
+    _pickler(file).dump(value)
+    return file.getvalue()  # This is no copy.
+
+
+def _pickler(file: io.BytesIO) -> pickle.Pickler:
+    if _has_main_script():
+        return ForkingPickler(file, pickle.HIGHEST_PROTOCOL)
+    return (_by_value() or _ImportableOnly)(file, pickle.HIGHEST_PROTOCOL)
+
+
+@cache
+def _by_value() -> type[pickle.Pickler] | None:
+    """What a notebook or a prompt defines cannot be imported, so it must travel whole."""
+    try:
+        base = import_module("cloudpickle").CloudPickler
+    except ImportError:
+        return None
+    reducers = ChainMap(vars(ForkingPickler)["_extra_reducers"], base.dispatch_table)
+    return type("Pickler", (base,), {"dispatch_table": reducers})
+
+
+class _ImportableOnly(ForkingPickler):
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, FunctionType | type) and value.__module__ == "__main__":
+            _by_value.cache_clear()  # A notebook can follow this advice without a restart.
+            raise LazyAccelError(
+                f"a worker cannot import {value.__qualname__}, because it was defined in a "
+                "notebook or at a prompt. Install cloudpickle, or move it to a module and import "
+                "it from there."
+            )
+        return NotImplemented
+
+
+def _has_main_script() -> bool:
+    main = sys.modules["__main__"]
+    path = getattr(main, "__file__", None) or "<stdin>"
+    # From Python 3.13, the prompt is itself a module.
+    return not path.endswith("<stdin>") and f"{os.sep}_pyrepl{os.sep}" not in path

@@ -1,0 +1,43 @@
+"""Children under eventlet, which removes select.poll and replaces threads, os and subprocess."""
+
+import pytest
+
+from support.children import IMPORTABLE
+from support.running import shown
+
+pytestmark = pytest.mark.wheels
+
+PATCH = "import eventlet, select; eventlet.monkey_patch(); assert not hasattr(select, 'poll')"
+LOAD = "import lazyaccel._child.ask, lazyaccel._workers.pool"
+ORDERS = pytest.mark.parametrize("start", [(PATCH, LOAD), (LOAD, PATCH)], ids=["first", "late"])
+
+
+@ORDERS
+def test_a_child_answers_dies_or_runs_out_of_time(start):
+    code = """
+        from lazyaccel._child.ask import ask
+        held = [os.dup(0) for _ in range(1030)]  # past what the system's select() can take
+        ticker = eventlet.spawn(lambda: "ran meanwhile")
+        found = [ask("key", "support.children:answer").value, ticker.dead]
+        found.append(ask("key", "support.children:exit_3").failure)
+        os.environ["LAZYACCEL_TIMEOUT"] = "0.3"
+        show([*found, ask("key", "support.children:hang").failure])
+    """
+    limit = "import resource as r; r.setrlimit(r.RLIMIT_NOFILE, (2048, 2048))"
+    expected = [42, True, "exited with code 3", "gave no answer in 0.3 s"]
+    assert shown(limit, *start, code, env=IMPORTABLE) == expected
+
+
+@ORDERS
+def test_a_pool_works(start):
+    code = """
+        with lazyaccel.Pool(2) as pool:
+            sizes = list(pool.map(len, [b"x", bytes(4 << 20), b""]))
+            os.kill(pool.submit(os.getpid).result(), 9)
+            sizes += pool.map(len, [bytes(4 << 20)] * 2)
+        show(sizes)
+    """
+    assert shown(*start, code) == [
+        *(1, 4 << 20, 0),
+        *(4 << 20, 4 << 20),
+    ]
