@@ -15,6 +15,7 @@ _PUBLIC = {
     "_detect.registry": "backends register",
     "_errors": "AlreadyInitializedError ForbiddenInitError InitCallbackError InitError "
     "LazyAccelError NoAcceleratorError PoisonedForkError UnsafeForkError UnsafeForkWarning",
+    "_fork.defer": "defer",
     "_fork.init": "init on_init",
     "_fork.policy": "fork_hazards in_bad_fork is_fork_safe is_initialized on_unsafe_fork "
     "require_fork_safe",

@@ -24,6 +24,7 @@ from ._errors import (
     UnsafeForkError as UnsafeForkError,
     UnsafeForkWarning as UnsafeForkWarning,
 )
+from ._fork.defer import defer as defer
 from ._fork.init import init as init, on_init as on_init
 from ._fork.policy import (
     fork_hazards as fork_hazards,
