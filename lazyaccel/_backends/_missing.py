@@ -31,10 +31,8 @@ def unusable(what: str, cards: list[str], drivers: tuple[str, ...], node: str) -
     return Inventory("no-driver", f"no driver is loaded for {where}")
 
 
-def without_files(what: str) -> Inventory | None:
-    """The answer where a GPU of any vendor can be present and show in no file."""
+def platform_without_files() -> str | None:
+    """This platform's name, if any vendor's GPU can be present on it and show in no file."""
     if files.platform() == "win32":
-        return Inventory("unknown", f"Windows has no files that would show an {what}")
-    if files.exists("/dev/dxg"):
-        return Inventory("unknown", f"WSL2 has no files that would show an {what}")
-    return None
+        return "Windows"
+    return "WSL2" if files.exists("/dev/dxg") else None

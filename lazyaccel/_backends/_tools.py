@@ -75,3 +75,12 @@ class BackendTools(Record):
     unasked: Mapping[str, Mapping[str, Any]] = {}
     #: For `watch` and check-import.
     trap: type[Trap] | None = None
+
+
+def asked_runtime(gpu: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    """The `shapes` and `unasked` of a backend that goes through `_asking`."""
+    unasked = {"value": {"error": "the snapshot does not hold its runtime's answer"}}
+    return {
+        "shapes": dict.fromkeys(keys, ({"gpus": [gpu], "mask?": TEXT}, {"error": str})),
+        "unasked": {"answers": dict.fromkeys(keys, unasked)},
+    }

@@ -39,10 +39,13 @@ class Hpu(Backend):
 
     def select(self, inventory: Inventory) -> Inventory:
         assert isinstance(inventory, Modules)
-        for variable in (_ONE_MODULE, _MODULES):
-            if variable in os.environ:
-                return _masks.pick(inventory, variable, inventory.ids)
-        return super().select(inventory)
+        # HLS_MODULE_ID only says which card to try first. With a list, no other card is tried,
+        # so one from outside the list is all that the process can get.
+        if _MODULES not in os.environ:
+            return super().select(inventory)
+        listed = [entry.strip(_masks.SPACE) for entry in os.environ[_MODULES].split(",")]
+        is_outside = os.environ.get(_ONE_MODULE, listed[0]) not in listed
+        return _masks.pick(inventory, _ONE_MODULE if is_outside else _MODULES, inventory.ids)
 
     def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
         found = self.select(self.scan(False))
@@ -55,9 +58,11 @@ class Hpu(Backend):
             from .._errors import LazyAccelError
 
             raise LazyAccelError("a Gaudi is chosen by its module id, and the driver gives none")
-        mask = ",".join(map(str, ids))
-        # The bridge would otherwise look for this rank's entry in a list of one.
-        return {_MODULES: mask, _ONE_MODULE: mask} if len(ids) == 1 else {_MODULES: mask}
+        variables = {_MODULES: ",".join(map(str, ids))}
+        # The bridge would otherwise take the parent's card, or this rank's entry in a list of one.
+        if len(ids) == 1 or _ONE_MODULE in os.environ:
+            variables[_ONE_MODULE] = str(ids[0])
+        return variables
 
     def signs(self, process: Process) -> Sign | None:
         return _signs.holding(

@@ -2,7 +2,7 @@
 
 import os
 
-from .._host import files, hints, pci
+from .._host import files, hints, packages, pci
 from .._host.process import Process
 from .._records import Device, Inventory, Sign
 from . import CATALOGUE, Backend, _masks, _missing, _signs
@@ -17,9 +17,11 @@ _MODELS: dict[int | None, str] = {
     0x7164: "Trainium1",
     0x7264: "Inferentia2",
     0x7364: "Trainium2",
+    **dict.fromkeys((0x7564, 0x7565), "Trainium3"),
 }
-_PHYSICAL_CORES = {"Inferentia": 4, "Trainium1": 2, "Inferentia2": 2, "Trainium2": 8}
-_GROUPED = "Trainium2"  # It joins its cores in pairs unless told otherwise.
+_PHYSICAL_CORES = {"Inferentia": 4, "Trainium1": 2, "Inferentia2": 2}
+# These join their cores in pairs unless told otherwise. Source: NCC_EARG001 in Neuron's manual.
+_PAIRED_CORES = {"Trainium2": 8, "Trainium3": 8}
 
 
 class Cores(Inventory):
@@ -29,10 +31,17 @@ class Cores(Inventory):
 
 class Neuron(Backend):
     name = "neuron"
-    device_type = "xla"
-    dist_backend = "xla"
     masks = (_CORES, _HOW_MANY)
     settings = (_GROUPING,)
+
+    @property
+    def device_type(self) -> str:  # type: ignore[override]
+        is_native = packages.is_installed("torch_neuronx") and not packages.is_installed(
+            "torch_xla"
+        )
+        return "neuron" if is_native else "xla"
+
+    dist_backend = device_type
 
     def scan(self, details: bool) -> Inventory:
         chips = files.numbered("/dev", "neuron")
@@ -122,12 +131,12 @@ def _cards() -> list[str]:
 
 def _count_cores(chip: int, name: str | None) -> int:
     """A chip's logical cores, or 0. The driver's own core_count is for root alone."""
-    if name in _PHYSICAL_CORES and name != _GROUPED:
+    if name in _PHYSICAL_CORES:
         return _PHYSICAL_CORES[name]
-    physical = _PHYSICAL_CORES.get(name or "") or len(
+    physical = _PAIRED_CORES.get(name or "") or len(
         files.numbered(f"{_SYSFS}/neuron{chip}", "neuron_core")
     )
-    grouping = os.environ.get(_GROUPING, "2" if name == _GROUPED else "")
+    grouping = os.environ.get(_GROUPING, "2" if name in _PAIRED_CORES else "")
     return physical // int(grouping) if grouping in ("1", "2") else 0
 
 

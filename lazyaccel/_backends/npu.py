@@ -51,8 +51,10 @@ class Npu(Backend):
     def signs(self, process: Process) -> Sign | None:
         if not process.libraries(*_LIBRARIES):
             return None
+        if process.flag("torch_npu.npu", "_is_internal_in_bad_fork") is True:
+            return Sign("inherited", "torch_npu.npu says that it started before the fork.")
         sign = (
-            _signs.bad_fork(process, "torch_npu._C", "_npu_isInBadFork")
+            _signs.bad_fork(process, "torch_npu._C", "_npu_isInBadFork")  # in older bridges
             or _signs.initialized(process, "torch_npu.npu")
             or _signs.holding(process, _LIBRARIES, _open_device)
         )

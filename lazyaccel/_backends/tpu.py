@@ -2,7 +2,7 @@
 
 import os
 
-from .._host import files, hints, pci
+from .._host import files, hints, packages, pci
 from .._host.process import Process
 from .._records import Device, Inventory, Sign
 from . import Backend, _masks, _missing, _signs
@@ -26,44 +26,63 @@ _SUBSYSTEMS: dict[int | None, tuple[str, int]] = {0x004E: ("v2", 8), 0x004F: ("v
 _BEFORE_VFIO = (0x0027, 0x0056, 0x005E)
 # The shape of the mesh that a number of chips forms.
 _BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
+_CHIPS, _DEVICES, _PATHS = "TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES", "TPU_VISIBLE_DEVICE_PATHS"
+_WITH_TWO_DEVICES = ("v2", "v3", "7x")  # to a chip
+_FIRST_PORT = 8476  # libtpu's default
+
+
+class Chips(Inventory):
+    nodes: tuple[tuple[str, ...], ...] = ()  # for each chip
 
 
 class Tpu(Backend):
     name = "tpu"
-    device_type = "xla"
-    dist_backend = "xla"
-    masks = ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES")
+    masks = (_CHIPS, _DEVICES, _PATHS)
+
+    @property
+    def device_type(self) -> str:  # type: ignore[override]
+        return "tpu" if packages.is_installed("torch_tpu") else "xla"
+
+    dist_backend = device_type
 
     def scan(self, details: bool) -> Inventory:
         functions = _functions()
         nodes = _nodes(functions)
         if not nodes:
             return _missing.unusable("TPU", functions, ("vfio-pci",), "/dev/vfio/*")
-        chips: dict[str, str] = {}  # A 7x chip has two functions.
+        chips: dict[str, list[str]] = {}  # A 7x chip has two functions.
         for address, node in nodes.items():
             if files.can_use(node):
-                chips.setdefault(address.rpartition(".")[0], address)
+                chips.setdefault(address.rpartition(".")[0], []).append(address)
         if not chips:
             return _missing.denied(next(iter(nodes.values())))
-        return Inventory("available", "", tuple(map(_describe, chips.values())))
+        return Chips(
+            "available",
+            devices=tuple(_describe(chip[0]) for chip in chips.values()),
+            nodes=tuple(tuple(nodes[address] for address in chip) for chip in chips.values()),
+        )
 
     def select(self, inventory: Inventory) -> Inventory:
-        return _masks.pick_by_position(inventory, self.masks)
+        assert isinstance(inventory, Chips)
+        if os.environ.get(_PATHS):
+            return _pick_by_path(inventory)
+        synonyms = (_CHIPS,) if _halves(inventory) else (_CHIPS, _DEVICES)
+        return _masks.pick_by_position(inventory, synonyms)
 
     def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
         found = self.select(self.scan(False))
-        variables = _masks.by_position(found, devices, self.masks)
-        if len(devices) == len(found.devices):  # The host may be one of many, which its bounds say.
+        assert isinstance(found, Chips)
+        positions = {device.index: position for position, device in enumerate(found.devices)}
+        chips = [positions[device.index] for device in devices]
+        variables = _masks.by_position(found, devices, (_CHIPS, _DEVICES))
+        if halves := _halves(found):
+            variables[_DEVICES] = ",".join(str(n) for c in chips for n in halves if n // 2 == c)
+        if paths := os.environ.get(_PATHS):
+            nodes = (node for chip in chips for node in found.nodes[chip])
+            variables[_PATHS] = ",".join(node for node in nodes if node in paths.split(","))
+        if len(chips) == len(found.devices):  # The host may be one of many, which its bounds say.
             return variables
-        if len(devices) not in _BOUNDS:
-            from .._errors import LazyAccelError
-
-            raise LazyAccelError(f"a process can use 1, 2, 4 or 8 TPU chips, not {len(devices)}")
-        # Without bounds, libtpu waits for the chips that it was not given.
-        for unit in ("PROCESS", "HOST"):
-            variables[f"TPU_CHIPS_PER_{unit}_BOUNDS"] = _BOUNDS[len(devices)]
-            variables[f"TPU_{unit}_BOUNDS"] = _BOUNDS[1]
-        return variables
+        return variables | _slice_of_its_own(chips)
 
     def signs(self, process: Process) -> Sign | None:
         renamed = os.path.basename(os.environ.get("TPU_LIBRARY_PATH", ""))
@@ -73,9 +92,46 @@ class Tpu(Backend):
         remedies = {
             "no-driver": "Use a TPU VM image, which comes with the driver.",
             "container": "Start it with each /dev/vfio/* or /dev/accel* as a `--device`.",
-            "not-built": "Install jax[tpu], or torch_xla[tpu].",
+            "not-built": "Install jax[tpu], or for torch either torch-tpu or torch_xla[tpu].",
         }
         return super().tools().replace(remedies=remedies, model=_model)
+
+
+def _halves(found: Inventory) -> list[int]:
+    """TPU_VISIBLE_DEVICES where it counts the halves of the visible chips, as Ray's does."""
+    chips, halves = (
+        [files.number(entry.strip(_masks.SPACE)) for entry in os.environ.get(name, "").split(",")]
+        for name in (_CHIPS, _DEVICES)
+    )
+    if found.devices[0].arch not in _WITH_TWO_DEVICES or chips == halves or None in halves:
+        return []
+    numbers = [half or 0 for half in halves]
+    return numbers if {half // 2 for half in numbers} == set(chips) else []
+
+
+def _pick_by_path(found: Chips) -> Inventory:
+    chips = {node: position for position, nodes in enumerate(found.nodes) for node in nodes}
+    paths = os.environ[_PATHS].split(",")
+    if strays := [path for path in paths if path not in chips]:
+        return _masks.undecided(found, _PATHS, f"{strays[0]!r} is no usable TPU's node")
+    return _masks.applied(found, list(dict.fromkeys(chips[path] for path in paths)), {_PATHS: ""})
+
+
+def _slice_of_its_own(chips: list[int]) -> dict[str, str]:
+    """What lets a process use part of a host, beside others that do."""
+    if len(chips) not in _BOUNDS:
+        from .._errors import LazyAccelError
+
+        raise LazyAccelError(f"a process can use 1, 2, 4 or 8 TPU chips, not {len(chips)}")
+    variables = {
+        # libtpu takes any four chips for a whole host, and locks it (XLA's TryAcquireTpuLock).
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+        "TPU_PROCESS_PORT": str(_FIRST_PORT + min(chips)),
+    }
+    for unit in ("PROCESS", "HOST"):  # Without bounds, it waits for the chips that it lacks.
+        variables[f"TPU_CHIPS_PER_{unit}_BOUNDS"] = _BOUNDS[len(chips)]
+        variables[f"TPU_{unit}_BOUNDS"] = _BOUNDS[1]
+    return variables
 
 
 def _functions() -> list[str]:

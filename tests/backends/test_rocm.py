@@ -73,12 +73,6 @@ def test_hardware_without_a_compute_node(machine, pci_class, driver, state):
     assert lazyaccel.probe("rocm").state == state
 
 
-@pytest.mark.parametrize("backend", ["rocm", "xpu"])
-def test_wsl_is_unknown(machine, backend):
-    machine.write("dev/dxg")
-    assert lazyaccel.probe(backend).state == "unknown"
-
-
 def test_an_apu_is_integrated_with_or_without_its_driver(machine):
     rocm = registry.get("rocm")
     machine.pci(address(0), 0x1002, 0x150E, 0x038000)
@@ -99,6 +93,14 @@ def test_the_arch_can_be_overridden(machine, monkeypatch):
     monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "gfx1030")
     assert lazyaccel.probe("rocm").state == "broken"
     assert "HSA_OVERRIDE_GFX_VERSION='gfx1030'" in lazyaccel.probe("rocm").reason
+
+
+@pytest.mark.parametrize("lost", ["dev/dri/renderD128", f"{KFD_NODES}/1/gpu_id"])
+def test_an_overrides_number_counts_the_nodes_that_are_left(machine, lost):
+    amd(machine, 3)
+    (machine.remove if lost.startswith("dev") else machine.deny)(lost)
+    code = "import lazyaccel; show([device.arch for device in lazyaccel.devices('rocm')])"
+    assert shown(code, env={"HSA_OVERRIDE_GFX_VERSION_2": "9.0.8"}) == ["gfx90a", "gfx908"]
 
 
 @pytest.mark.parametrize(

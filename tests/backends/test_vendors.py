@@ -27,6 +27,7 @@ from support.vendors import (
 )
 
 CHIPS, MODULES = "TPU_VISIBLE_CHIPS", "HABANA_VISIBLE_MODULES"
+DEVICES, PATHS = "TPU_VISIBLE_DEVICES", "TPU_VISIBLE_DEVICE_PATHS"
 CORES, ASCEND = "NEURON_RT_VISIBLE_CORES", "ASCEND_RT_VISIBLE_DEVICES"
 # Each has four devices.
 LAY_OUT = {
@@ -134,7 +135,13 @@ def test_ray_65034_vfio_and_accel_nodes_of_other_vendors_are_no_accelerator(mach
         ("tpu", {CHIPS: "0,7"}, "unknown"),
         ("tpu", {CHIPS: "1,1"}, "unknown"),
         ("tpu", {CHIPS: "0", "TPU_VISIBLE_DEVICES": "1"}, "unknown"),
+        ("tpu", {CHIPS: "1", DEVICES: "2,3"}, "unknown"),  # A v5e chip is one device.
+        ("tpu", {CHIPS: "0", PATHS: "/dev/vfio/3,/dev/vfio/2"}, [3, 2]),
+        ("tpu", {PATHS: "/dev/vfio/9"}, "unknown"),
         ("hpu", {MODULES: "0,5"}, [2, 0]),
+        ("hpu", {MODULES: "0,5", "HLS_MODULE_ID": "5"}, [2, 0]),
+        ("hpu", {"HLS_MODULE_ID": "5"}, [0, 1, 2, 3]),
+        ("hpu", {"HLS_MODULE_ID": "1"}, [0, 1, 2, 3]),  # no such module
         ("hpu", {MODULES: "0,5", "HLS_MODULE_ID": "7"}, [3]),
         ("hpu", {"HABANA_VISIBLE_DEVICES": "1"}, [0, 1, 2, 3]),
         ("hpu", {MODULES: "1"}, "masked"),
@@ -171,8 +178,10 @@ def test_masks(machine, monkeypatch, backend, variables, expected):
         assert all(f"{name}={value!r}" in found.reason for name, value in variables.items())
 
 
-def bounds(chips):
+def bounds(chips, first):
     return {
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+        "TPU_PROCESS_PORT": str(8476 + first),
         **dict.fromkeys(("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS"), chips),
         **dict.fromkeys(("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS"), "1,1,1"),
     }
@@ -181,15 +190,22 @@ def bounds(chips):
 @pytest.mark.parametrize(
     ("backend", "parent", "indices", "expected"),
     [
-        ("tpu", {CHIPS: "2,3"}, [1], {CHIPS: "3", **bounds("1,1,1")}),
-        ("tpu", {}, [2, 3], {CHIPS: "2,3", **bounds("1,2,1")}),
+        ("tpu", {CHIPS: "2,3"}, [1], {CHIPS: "3", **bounds("1,1,1", 3)}),
+        ("tpu", {}, [2, 3], {CHIPS: "2,3", **bounds("1,2,1", 2)}),
         ("tpu", {}, [0, 1, 2, 3], {CHIPS: "0,1,2,3"}),
         (
             "tpu",
             {"TPU_VISIBLE_DEVICES": "2,3"},
             [0],
-            {CHIPS: "2", "TPU_VISIBLE_DEVICES": "2", **bounds("1,1,1")},
+            {CHIPS: "2", "TPU_VISIBLE_DEVICES": "2", **bounds("1,1,1", 2)},
         ),
+        (
+            "tpu",
+            {PATHS: "/dev/vfio/1,/dev/vfio/3"},
+            [1],
+            {CHIPS: "3", PATHS: "/dev/vfio/3", **bounds("1,1,1", 3)},
+        ),
+        ("hpu", {"HLS_MODULE_ID": "7"}, [0, 1], {MODULES: "5,2", "HLS_MODULE_ID": "5"}),
         ("hpu", {}, [0, 1], {MODULES: "5,2"}),
         ("hpu", {MODULES: "7,0"}, [1], {MODULES: "0", "HLS_MODULE_ID": "0"}),
         ("neuron", {}, [3], {CORES: "3"}),
@@ -224,6 +240,53 @@ def test_tpu_chips(machine, model, functions, name, gibibytes):
     found = lazyaccel.devices("tpu")
     assert [chip.pci_address for chip in found] == list(map(address, range(6)))
     assert (found[5].name, found[5].memory) == (name, gibibytes << 30)
+
+
+@pytest.mark.parametrize(
+    ("chips", "halves", "expected"),
+    [
+        ("1", "2,3", [1]),
+        ("2,3", "4,5,6,7", [2, 3]),
+        ("1", "3", [1]),
+        ("1", "1", [1]),
+        ("1", "4", []),
+    ],
+)
+def test_ray_names_a_7x_chip_and_its_halves(machine, monkeypatch, chips, halves, expected):
+    tpus(machine, model=0x0076, functions=2)
+    set_all(monkeypatch, {CHIPS: chips, DEVICES: halves})
+    assert shown_numbers("tpu") == expected
+    if len(expected) == 2:
+        assert narrow("tpu", [1], monkeypatch)[DEVICES] == "6,7"
+
+
+def test_two_workers_on_halves_of_a_tpu_host_do_not_collide(machine):
+    tpus(machine, 8)
+    workers = [lazyaccel.worker_env(rank, backend="tpu", per_worker=4) for rank in (0, 1)]
+    assert workers == [
+        {CHIPS: "0,1,2,3", **bounds("2,2,1", 0)},
+        {CHIPS: "4,5,6,7", **bounds("2,2,1", 4)},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("backend", "bridges", "name"),
+    [
+        ("tpu", ["torch_tpu"], "tpu"),
+        ("tpu", ["torch_xla"], "xla"),
+        ("neuron", ["torch_neuronx"], "neuron"),
+        ("neuron", ["torch_neuronx", "torch_xla"], "xla"),
+    ],
+)
+def test_a_native_bridge_has_its_own_device_type(install, backend, bridges, name):
+    install({f"{bridge}/__init__.py": "" for bridge in bridges})
+    assert (lazyaccel.device_type(backend), lazyaccel.dist_backend(backend)) == (name, name)
+
+
+@pytest.mark.parametrize("model", [0x7564, 0x7565])
+def test_a_trainium3_is_known_by_its_pci_id(machine, model):
+    neurons(machine, [0], name="", model=model, cores=8)
+    assert [core.name for core in lazyaccel.devices("neuron")] == ["Trainium3"] * 4
 
 
 def test_a_gaudi_on_the_old_driver_without_a_module_id(machine, monkeypatch):
@@ -379,3 +442,16 @@ def test_a_bridges_flags(backend, module, extension, function):
         show([*before, lazyaccel.is_initialized({backend!r})])
     """
     assert shown(code) == [True, True, True]
+
+
+def test_torch_npus_bad_fork_flag_is_a_boolean(tmp_path, empty_library):
+    code = f"""
+        import ctypes, lazyaccel, types
+        ctypes.CDLL({str(shutil.copy(empty_library, tmp_path / "libascendcl.so"))!r})
+        npu = sys.modules["torch_npu.npu"] = types.ModuleType("torch_npu.npu")
+        def with_flag(value):
+            npu._is_internal_in_bad_fork = value
+            return lazyaccel.in_bad_fork("npu")
+        show([with_flag(False), with_flag(True)])
+    """
+    assert shown(code) == [False, True]

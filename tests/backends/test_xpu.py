@@ -1,14 +1,8 @@
-import ctypes.util
-import os
-import re
-from pathlib import Path
-
 import pytest
 
 import lazyaccel
 from lazyaccel._detect import registry
-from support import native
-from support.running import TESTS, shown
+from support.running import shown
 from support.vendors import (
     A770,
     B580,
@@ -147,24 +141,6 @@ def test_restricting(machine, monkeypatch, parent, expected):
     intel(machine, MAX_1550, MAX_1550, tiles=2)
     set_all(monkeypatch, parent)
     assert narrow("xpu", [1], monkeypatch) == expected
-
-
-@pytest.fixture(scope="session")
-def real_loader():
-    """The path of the real Level Zero loader."""
-    if not ctypes.util.find_library("ze_loader") or os.path.exists("/dev/dri"):
-        pytest.skip("needs Debian's libze1, and no GPU")
-    load = "import ctypes, lazyaccel; ctypes.CDLL('libze_loader.so.1')"
-    return Path(shown(load, "show(lazyaccel.Process().libraries('libze_loader'))")[0])
-
-
-@pytest.fixture(scope="session")
-def stand_in_driver_folder(real_loader, tmp_path_factory):
-    source = (TESTS / "support/level_zero.c").read_text()
-    wanted = set(re.findall(r"ze[st]?Get\w+ProcAddrTable", real_loader.read_text("latin-1")))
-    empty = [f"-Wl,--defsym,{name}=empty_table" for name in wanted if name not in source]
-    driver = tmp_path_factory.mktemp("stand-in") / "libze_intel_gpu.so.1"
-    return native.library(driver, source, *empty).parent
 
 
 @pytest.fixture

@@ -48,6 +48,7 @@ static int get_devices(void *owner, uint32_t *count, void **handles) {
 
 static int get_properties(void *device, struct properties *out) {
     out->type = 1;
+    out->model = device == integrated ? 0x7D55 : 0x56A0;
     out->flags = device == integrated;
     strcpy(out->name, device == integrated ? "Intel Arc Graphics" : "Intel Arc A770");
     return out->stype != 0x3;

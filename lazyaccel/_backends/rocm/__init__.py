@@ -1,8 +1,8 @@
 """AMD GPUs."""
 
-from ..._host import hints
+from ..._host import files, hints
 from ..._records import Device, Inventory, Sign
-from .. import Backend
+from .. import Backend, _masks, _missing
 from . import _mask, _scan
 
 
@@ -11,15 +11,26 @@ class Rocm(Backend):
     device_type = "cuda"
     dist_backend = "nccl"  # RCCL answers to that name.
     masks = (_mask.ROCR, _mask.HIP, _mask.CUDA)
-    settings = (_scan.OVERRIDE,)
+    settings = (_scan.OVERRIDE, _scan.DXG_DETECTION)
 
     def scan(self, details: bool) -> Inventory:
-        return _scan.scan(details)
+        found = _scan.scan(details)
+        if found.state == "absent" and _missing.platform_without_files():
+            from . import _asked
+
+            return _asked.scan(self)
+        return found
 
     def select(self, inventory: Inventory) -> Inventory:
+        if files.platform() == "win32":
+            from . import _asked
+
+            return _asked.select_on_windows(self, inventory)
         return _mask.select(inventory)
 
     def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
+        if files.platform() == "win32":
+            return _masks.by_position(self.select(self.scan(False)), devices, (_mask.HIP,))
         return _mask.masks_for(devices, self.scan(False))
 
     def signs(self, process: "hints.Process") -> Sign | None:
@@ -28,9 +39,9 @@ class Rocm(Backend):
         return signs(process)
 
     def start(self) -> None:
-        from ._runtime import start
+        from . import _hip, _runtime
 
-        start()
+        (_hip if files.platform() == "win32" else _runtime).start()
 
     def tools(self) -> "hints.BackendTools":
         from ._tools import TOOLS

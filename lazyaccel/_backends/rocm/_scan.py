@@ -10,6 +10,7 @@ from ..._records import Device, Inventory
 from .. import _missing
 
 OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
+DXG_DETECTION = "HSA_ENABLE_DXG_DETECTION"  # Before 7.13, ROCm needs it under WSL2.
 _NODES = "/sys/devices/virtual/kfd/kfd/topology/nodes"
 _VENDOR, _PROCESSOR_VENDOR = 0x1002, 0x1022
 # Source: the table of processors in LLVM's AMDGPUUsage.
@@ -25,16 +26,24 @@ _VIDEO_MEMORY_HEAPS = (1, 2)
 _NAME_TABLES = ("/opt/amdgpu/share/libdrm/amdgpu.ids", "/usr/share/libdrm/amdgpu.ids")
 
 
+class Gpus(Inventory):
+    models: tuple[str | None, ...] = ()  # each device's own architecture, whatever overrides it
+
+
 def scan(details: bool) -> Inventory:
     found = _find(details)
     # Only AMD's own build of the module has a version; the kernel's has none.
     return found.replace(driver_version=files.read("/sys/module/amdgpu/version") or None)
 
 
+def is_apu(model: str | None) -> bool:
+    return (model or "").startswith(_APUS)
+
+
 def has_only_apus() -> bool:
     """Whether every AMD GPU is part of the processor, even where none can be used."""
     if gpus := _gpu_nodes()[0]:
-        return all((_describe(fields).arch or "").startswith(_APUS) for fields in gpus.values())
+        return all(is_apu(_describe(fields).arch) for fields in gpus.values())
     # An APU shares its PCI slot with the processor's own functions, such as its USB controllers.
     slots = {address[:-1] for address in pci.from_vendor(_PROCESSOR_VENDOR)}
     return bool(_cards()) and all(card[:-1] in slots for card in _cards())
@@ -50,34 +59,38 @@ def _find(details: bool) -> Inventory:
         return _without_gpus()
     if not files.can_use("/dev/kfd"):
         return _missing.denied("/dev/kfd")
-    devices = []
+    devices, models, skipped = [], [], list(withheld)
     for node, fields in gpus.items():
         render_node = f"/dev/dri/renderD{fields.get('drm_render_minor')}"
         if not files.can_use(render_node):
             # A cgroup would have withheld the whole node. File permissions fail the start instead.
             if files.exists(render_node):
                 return _missing.denied(render_node)
+            skipped.append(node)
             continue
         device = _describe(fields)
-        variable = f"{OVERRIDE}_{node}" if f"{OVERRIDE}_{node}" in os.environ else OVERRIDE
+        models.append(device.arch)
+        # The runtime numbers the nodes that it keeps, CPUs among them.
+        variable = f"{OVERRIDE}_{node - sum(other < node for other in skipped)}"
+        variable = variable if variable in os.environ else OVERRIDE
         if (override := os.environ.get(variable)) is not None:
             device = device.replace(arch=_parse_override(override))
             if device.arch is None:
                 reason = f"{variable}={override!r} stops the runtime: it is not like 10.3.0"
-                return Inventory("broken", reason)
+                return Inventory("broken", reason, variables=(variable,))
         devices.append(_with_details(device, node) if details else device)
     if not devices:
         return _missing.denied("/dev/dri/renderD*")
-    return Inventory("available", "", tuple(devices))
+    return Gpus("available", "", tuple(devices), models=tuple(models))
 
 
-def _gpu_nodes() -> tuple[dict[int, dict[str, int]], bool]:
-    """Each GPU node's properties, and whether a device cgroup withholds any node."""
-    gpus, withheld = {}, False
+def _gpu_nodes() -> tuple[dict[int, dict[str, int]], list[int]]:
+    """Each GPU node's properties, and the nodes that a device cgroup withholds."""
+    gpus, withheld = {}, []
     for node in files.numbered(_NODES):
         gpu_id = files.read(f"{_NODES}/{node}/gpu_id")
         if gpu_id is None and files.exists(f"{_NODES}/{node}/gpu_id"):
-            withheld = True
+            withheld.append(node)
         elif gpu_id != "0":
             fields = _parse_properties(files.read(f"{_NODES}/{node}/properties") or "")
             if fields.get("simd_count"):
@@ -117,7 +130,7 @@ def _arch(major: int, minor: int, step: int) -> str:
 def _parse_override(text: str) -> str | None:
     parts = [files.number(part.lstrip()) for part in text.split(".")]
     match parts:
-        case [int(major), int(minor), int(step)]:
+        case [int(major), int(minor), int(step)] if major < 64 and max(minor, step) < 256:
             return _arch(major, minor, step)
     return None
 
@@ -162,8 +175,6 @@ def _cards() -> list[str]:
 
 
 def _without_gpus() -> Inventory:
-    if unknown := _missing.without_files("AMD GPU"):
-        return unknown
     cards = _cards()
     recent = [card for card in cards if pci.driver(card) != "radeon"]
     if cards and not recent:

@@ -2,9 +2,16 @@
 
 from uuid import NAMESPACE_OID, uuid5
 
+from ..._host import files
 from .._model import Model
-from .._tools import BackendTools
-from . import _runtime, _scan
+from .._tools import NUMBER, TEXT, BackendTools, asked_runtime
+from . import _asked, _hip, _runtime, _scan
+
+_GPU = {**dict.fromkeys(("name", "uuid", "pci_address", "arch"), TEXT), "memory": NUMBER}
+
+
+def _list_devices() -> list[dict[str, str | None]]:
+    return _hip.list_devices() if files.platform() == "win32" else _runtime.list_devices()
 
 
 def _model(model: Model, count: int) -> None:
@@ -43,8 +50,9 @@ TOOLS = BackendTools(
         "not-built": "Install the ROCm build of your framework: for torch, one marked +rocm.",
     },
     is_integrated=_scan.has_only_apus,
-    list_devices=_runtime.list_devices,
+    list_devices=_list_devices,
     use_runtime=_runtime.create_queue,
     model=_model,
-    inert_settings=(_scan.OVERRIDE,),
+    inert_settings=(_scan.OVERRIDE, _scan.DXG_DETECTION),
+    **asked_runtime(_GPU, _asked.ANSWER, _asked.MASKED_ANSWER),
 )

@@ -2,7 +2,7 @@
 
 from ..._host import hints
 from ..._records import Device, Inventory, Sign
-from .. import CATALOGUE, Backend, _signs
+from .. import CATALOGUE, Backend, _missing, _signs
 from . import _mask, _scan
 
 _DRIVER = CATALOGUE["xpu"].libraries
@@ -15,7 +15,12 @@ class Xpu(Backend):
     settings = (_scan.HIERARCHY, _scan.ORDER)
 
     def scan(self, details: bool) -> Inventory:
-        return _scan.scan(details)
+        found = _scan.scan(details)
+        if found.state == "absent" and _missing.platform_without_files():
+            from . import _asked
+
+            return _asked.scan(self)
+        return found
 
     def select(self, inventory: Inventory) -> Inventory:
         return _mask.select(inventory)

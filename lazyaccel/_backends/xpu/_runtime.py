@@ -4,12 +4,14 @@ import ctypes
 import os
 import sys
 from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any
 
 from ..._errors import InitError, LazyAccelError
 from ..._records import Record
 from ._mask import SELECTOR, parse_selector
 
 _LOADER = "ze_loader.dll" if sys.platform == "win32" else "libze_loader.so.1"
+_DRIVERS = ["libze_intel_gpu.so.1", "libze_intel_gpu_legacy1.so.1"]
 _GPU_ONLY, _GPU, _INTEGRATED = 1, 1, 1
 _UNINITIALIZED = 0x78000001
 # The first field of each structure says which one it is.
@@ -44,19 +46,62 @@ class _Gpu(Record):
     driver: int
     handle: int
     name: str | None
+    model: int
     is_discrete: bool
 
 
 def start() -> ctypes.CDLL:
     """Call zeInit for GPUs alone. It creates no context."""
-    try:
-        loader = ctypes.CDLL(_LOADER)
-    except OSError as error:
-        raise LazyAccelError(
-            f"the Level Zero loader cannot be loaded ({error}). Install it (libze1 on Debian)."
-        ) from error
+    loader = _load()
     _check(loader, "zeInit", _GPU_ONLY)
     return loader
+
+
+def _load() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(_LOADER)
+    except OSError as error:
+        source = "Intel's graphics driver" if sys.platform == "win32" else "libze1, on Debian,"
+        raise LazyAccelError(
+            f"the Level Zero loader, which {source} brings, cannot be loaded ({error})"
+        ) from error
+
+
+def missing_libraries() -> list[str]:
+    """Why Level Zero's loader or GPU driver cannot be loaded on Linux. It runs only in a child."""
+    problems = []
+    for names in ((_LOADER,), os.environ.get("ZE_ENABLE_ALT_DRIVERS", "").split(",") + _DRIVERS):
+        failures = list(map(_failure_to_load, filter(None, names)))
+        problems += failures[:1] if all(failures) else []
+    return problems
+
+
+def _failure_to_load(name: str) -> str:
+    try:
+        ctypes.CDLL(name)
+    except OSError as error:
+        return str(error)
+    return ""
+
+
+def answer() -> dict[str, Any]:
+    """Every GPU, whether or not PyTorch would list it. It runs only in a disposable child."""
+    try:
+        loader = _load()
+        gpus = [] if loader.zeInit(_GPU_ONLY) == _UNINITIALIZED else _every_gpu(loader)
+    except LazyAccelError as error:
+        return {"error": str(error)}
+    return {
+        "gpus": [
+            {
+                "name": gpu.name,
+                "pci_address": _pci_address(loader, gpu.handle),
+                "model": gpu.model,
+                "is_discrete": gpu.is_discrete,
+            }
+            for gpu in gpus
+        ]
+    }
 
 
 def list_devices() -> list[dict[str, str | None]]:
@@ -80,7 +125,7 @@ def allocate() -> bool:
     return False
 
 
-def _gpus(loader: ctypes.CDLL) -> list[_Gpu]:
+def _every_gpu(loader: ctypes.CDLL) -> list[_Gpu]:
     gpus = []
     for driver in _handles(loader, "zeDriverGet"):
         for device in _handles(loader, "zeDeviceGet", c_void_p(driver)):
@@ -88,7 +133,12 @@ def _gpus(loader: ctypes.CDLL) -> list[_Gpu]:
             _check(loader, "zeDeviceGetProperties", c_void_p(device), byref(found))
             if found.type == _GPU:
                 name = found.name.decode(errors="replace") or None
-                gpus.append(_Gpu(driver, device, name, not found.flags & _INTEGRATED))
+                gpus.append(_Gpu(driver, device, name, found.model, not found.flags & _INTEGRATED))
+    return gpus
+
+
+def _gpus(loader: ctypes.CDLL) -> list[_Gpu]:
+    gpus = _every_gpu(loader)
     if SELECTOR in os.environ:
         gpus = [gpus[n] for n in parse_selector(os.environ[SELECTOR], len(gpus)).entries]
     gpus = [gpu for gpu in gpus if gpu.is_discrete] or gpus

@@ -31,6 +31,12 @@ _INTEGRATED = {
 _FAMILIES = _DISCRETE | _INTEGRATED
 
 
+class Card(Record):
+    device: Device
+    is_discrete: bool
+    tiles: int = 1
+
+
 class Unit(Record):
     """What Level Zero offers as one device: a card, or one of its tiles."""
 
@@ -55,24 +61,31 @@ def scan(details: bool) -> Inventory:
     usable = sorted((card for card in nodes if files.can_use(nodes[card])), key=pci.bus_order)
     if not usable:
         return _missing.denied(nodes[min(nodes, key=lambda card: not _is_discrete(card))])
-    if os.environ.get(ORDER) != "1":
-        usable.sort(key=lambda card: not _is_discrete(card))
+    return arrange([_describe(card, details) for card in usable])
 
+
+def arrange(cards: list[Card]) -> Gpus:
+    """Reorder cards from PCI order, and split them into tiles, as the driver does."""
+    if os.environ.get(ORDER) != "1":
+        cards = sorted(cards, key=lambda card: not card.is_discrete)
     hierarchy = os.environ.get(HIERARCHY)
     is_flat = hierarchy in ("FLAT", "COMBINED") or (
-        hierarchy != "COMPOSITE" and _family(usable[0]) == "pvc"
+        hierarchy != "COMPOSITE" and cards[0].device.arch == "pvc"
     )
     devices: list[Device] = []
     units: list[Unit] = []
-    for card in usable:
-        family = _family(card)
-        tiles = _count_tiles(card) if family == "pvc" else 1
-        copies = tiles if is_flat else 1
+    for card in cards:
+        family, copies = card.device.arch, card.tiles if is_flat else 1
         generation = list(_FAMILIES).index(family) if family else len(_FAMILIES)
-        numa_node = pci.numa_node(card) if details else None
-        devices += [Device("xpu", pci_address=card, arch=family, numa_node=numa_node)] * copies
-        units += [Unit(_is_discrete(card), generation, tiles // copies)] * copies
+        devices += [card.device] * copies
+        units += [Unit(card.is_discrete, generation, card.tiles // copies)] * copies
     return Gpus("available", "", tuple(devices), units=tuple(units), is_flat=is_flat)
+
+
+def _describe(card: str, details: bool) -> Card:
+    family, numa_node = _family(card), pci.numa_node(card) if details else None
+    device = Device("xpu", pci_address=card, arch=family, numa_node=numa_node)
+    return Card(device, _is_discrete(card), _count_tiles(card) if family == "pvc" else 1)
 
 
 def has_only_integrated() -> bool:
@@ -84,7 +97,10 @@ def _cards() -> list[str]:
 
 
 def _family(card: str) -> str | None:
-    model = pci.device_id(card) or 0
+    return family_of(pci.device_id(card) or 0)
+
+
+def family_of(model: int) -> str | None:
     known = (name for name, spans in _FAMILIES.items() for a, b in spans if a <= model <= b)
     return next(known, None)
 
@@ -120,8 +136,6 @@ def _count_tiles(card: str) -> int:
 
 
 def _without_gpus() -> Inventory:
-    if unknown := _missing.without_files("Intel GPU"):
-        return unknown
     cards = _cards()
     supported = list(filter(_is_supported, cards))
     if cards and not supported:

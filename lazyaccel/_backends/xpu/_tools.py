@@ -1,8 +1,10 @@
 """What the tools know of Intel's GPUs."""
 
 from .._model import Model
-from .._tools import BackendTools
-from . import _runtime, _scan
+from .._tools import TEXT, BackendTools, asked_runtime
+from . import _asked, _runtime, _scan
+
+_GPU = {"name": TEXT, "pci_address": TEXT, "model": int, "is_discrete": bool}
 
 
 def _model(model: Model, count: int) -> None:
@@ -22,4 +24,5 @@ TOOLS = BackendTools(
     use_runtime=_runtime.allocate,
     model=_model,
     inert_settings=(_scan.HIERARCHY, _scan.ORDER),
+    **asked_runtime(_GPU, _asked.ANSWER),
 )
