@@ -11,6 +11,7 @@ _PUBLIC = {
     "_backends": "Backend",
     "_backends._tools": "BackendTools Finding Trap",
     "_detect.choice": "current is_built",
+    "_detect.device_code": "Build builds",
     "_detect.queries": "device_count device_type devices dist_backend is_available probe refresh",
     "_detect.registry": "backends register",
     "_errors": "AlreadyInitializedError ForbiddenInitError InitCallbackError InitError "

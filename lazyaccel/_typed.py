@@ -3,6 +3,7 @@
 from ._backends import Backend as Backend
 from ._backends._tools import BackendTools as BackendTools, Finding as Finding, Trap as Trap
 from ._detect.choice import current as current, is_built as is_built
+from ._detect.device_code import Build as Build, builds as builds
 from ._detect.queries import (
     device_count as device_count,
     device_type as device_type,
