@@ -82,6 +82,18 @@ class Device(Record):
     numa_node: int | None = None
 
 
+class Build(Record):
+    """What a package was built for on one backend. A field that is not known is None.
+
+    `archs` are spelt as the compiler spells them: "sm_90", "compute_90" for PTX, or "gfx942".
+    """
+
+    package: str
+    backend: str
+    toolkit: str | None = None
+    archs: tuple[str, ...] | None = None
+
+
 class Probe(Record):
     """Whether this process can use a backend, and why."""
 
@@ -116,6 +128,8 @@ class Inventory(Record):
 
     `reason` is for people. Programs go by `cause`, by the device `node` that is refused or missing,
     and by the `variables` that masked it. One that is not `lasting` is looked for again each time.
+    `lost` holds the devices that only the details showed to be of no use. A scan that has any
+    answers later questions in the quick one's place.
     """
 
     state: "hints.State"
@@ -126,6 +140,7 @@ class Inventory(Record):
     node: str | None = None
     variables: tuple[str, ...] = ()
     lasting: bool = True
+    lost: tuple[Device, ...] = ()
 
     def showing(self, positions: Sequence[int], reason: str = "") -> Self:
         """Number the devices at `positions` from 0, in that order, and mask the others."""

@@ -10,7 +10,7 @@ from lazyaccel.testing import simulate
 from support import needs
 from support.machine import gpu_uuid
 from support.running import HOME, run
-from support.specimens import MACHINES, NVML
+from support.specimens import MACHINES, NVML, torch_for
 
 # Without site, so that nothing an installed .pth file imports can hide one of ours.
 LOADED = """
@@ -29,7 +29,7 @@ print(*sorted(set(sys.modules) - before))
 def test_the_cold_path_imports_these_modules_and_no_others(machine, install, mask):
     env = {"CUDA_VISIBLE_DEVICES": mask} if mask else {}
     machine.nvidia(8)
-    install({"torch/__init__.py": "", "torch/version.py": "cuda = '13.0'"})
+    install(torch_for("sm_80", "sm_90"))
     done = run("-S", "-c", LOADED, Path(lazyaccel.__file__).parent.parent, env=env)
     on_import, on_asking = (line.split() for line in done.stdout.splitlines())
     assert on_import == ["lazyaccel", "lazyaccel._host"]

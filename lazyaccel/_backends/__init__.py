@@ -3,7 +3,7 @@
 from _collections_abc import Mapping
 
 from .._host import hints
-from .._records import Device, Inventory, Record, Sign
+from .._records import Build, Device, Inventory, Record, Sign
 
 
 class Backend:
@@ -54,8 +54,19 @@ class Backend:
             "the framework first; init() will then run the queued callbacks."
         )
 
-    def objection(self, inventory: Inventory, toolkit: str | None) -> str | None:
-        """Why a package built with this toolkit version cannot run on these devices, or None."""
+    def objection(self, inventory: Inventory, build: "Build | hints.Any") -> str | None:
+        """Why a build can run on none of the visible devices, in words that follow its name.
+
+        A build whose `archs` are `()` needs no code, and asks only whether its runtime can start.
+        """
+        return None
+
+    def properties(self, devices: tuple[Device, ...]) -> "tuple[hints.Any, ...] | None":
+        """What the runtime says of these visible devices, asked in a child, for `defer()`.
+
+        Each is a dict, by torch's names for the fields. There are none if the runtime would refuse
+        to start, and None means that it is not known.
+        """
         return None
 
     def tools(self) -> "hints.BackendTools":
@@ -70,7 +81,7 @@ class Vendor(Record):
 
     #: The packages whose own files can show a build for it.
     builds: tuple[str, ...] = ()
-    #: The packages that gain it from other modules, with those modules.
+    #: The packages that gain it from other modules. Any entry serves; "a b" needs both modules.
     add_ons: Mapping[str, tuple[str, ...]] = {}
     # It can have started only once a library whose name begins so is loaded, one of these modules
     # is imported, or this variable has given its library another name.
@@ -94,7 +105,7 @@ CATALOGUE = {
     "npu": Vendor(("onnxruntime",), {"torch": ("torch_npu",)}, ("libascendcl", "libascend_hal")),
     "neuron": Vendor((), {"torch": ("torch_neuronx",), "jax": ("libneuronxla",)}, ("libnrt",)),
     "tpu": Vendor(
-        add_ons={"torch": ("torch_xla", "libtpu"), "jax": ("libtpu",)},
+        add_ons={"torch": ("torch_tpu", "torch_xla libtpu"), "jax": ("libtpu",)},
         libraries=("libtpu",),
         renamed_by="TPU_LIBRARY_PATH",
     ),

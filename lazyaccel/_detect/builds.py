@@ -7,20 +7,56 @@ import os
 import sys
 
 from .._backends import CATALOGUE
-from .._host import cached, files, packages
+from .._host import cached, files, hints, packages
+from .._records import Build
 
-Build = dict[str, str | None]
+Toolkits = dict[str, str | None]
 
 # How packages spell "no". Paddle's is the string 'False'.
 _NO = ("", "None", "False", "OFF")
+# The other frameworks compile kernels at run time, so what they ship sets no limit.
+_PRECOMPILED = ("torch", "onnxruntime", "paddle")
+_TORCH_LIBRARIES = ("libtorch_cuda.so", "libtorch_hip.so", "torch_cuda.dll", "torch_hip.dll")
 
 
 def is_built(backend: str, package: str) -> bool:
-    """Whether `package`, one of PACKAGES, is installed and was built for `backend`."""
-    add_ons = CATALOGUE[backend].add_ons.get(package, ())
-    if (add_ons or package in CATALOGUE[backend].builds) and backend in build_of(package):
+    """Whether a package is installed and was built for a built-in backend."""
+    if package not in PACKAGES:
+        return backend in _code(package)
+    row = CATALOGUE[backend]
+    add_ons = row.add_ons.get(package, ())
+    if (add_ons or package in row.builds) and backend in build_of(package):
         return True
-    return bool(add_ons) and all(map(packages.is_installed, add_ons)) and is_installed(package)
+    has_add_on = any(all(map(packages.is_installed, each.split())) for each in add_ons)
+    return has_add_on and is_installed(package)
+
+
+def is_extension(package: str) -> bool:
+    """Whether a package that is not one of PACKAGES has device code."""
+    return isinstance(package, str) and package not in PACKAGES and bool(_code(package))
+
+
+def describe(backend: str, package: str) -> Build:
+    """All that is known of a package's build for a backend."""
+    code = _code(package).get(backend, {})
+    version = toolkit(backend, package) or code.get("toolkit")
+    return Build(package, backend, version, tuple(code.get("archs") or ()) or None)
+
+
+def lack(backend: str, package: str) -> str | None:
+    """What a package needs for a backend and was installed without, in words after its name."""
+    if (package, backend) == ("tensorflow", "cuda"):
+        from .libraries import has_cudnn
+
+        if packages.fact("has_cudnn", has_cudnn) is False:
+            return "was installed without the CUDA libraries that tensorflow[and-cuda] brings"
+    return None
+
+
+def add_on_modules() -> set[str]:
+    """Every module that gives a framework one of the built-in backends."""
+    ways = (way for row in CATALOGUE.values() for each in row.add_ons.values() for way in each)
+    return {module for way in ways for module in way.split()}
 
 
 def toolkit(backend: str, package: str) -> str | None:
@@ -44,9 +80,45 @@ def possible_backends(package: str) -> tuple[str, ...]:
 
 
 @cached
-def build_of(package: str) -> Build:
+def build_of(package: str) -> Toolkits:
     """The backends that a package's own files show, each with its toolkit version or None."""
     return files.machine().recall("builds", package, _READERS[package])
+
+
+@cached
+def _code(package: str) -> "dict[str, dict[str, hints.Any]]":
+    """The "toolkit" and "archs" of a package's device code, by backend."""
+    return packages.fact(f"code:{package}", lambda: _read_code(package)) or {}
+
+
+def _read_code(package: str) -> "dict[str, dict[str, hints.Any]]":
+    if not package.isidentifier() or (package in PACKAGES and package not in _PRECOMPILED):
+        return {}
+    if package == "torch":
+        return _torch_code() if build_of("torch").keys() & {"cuda", "rocm"} else {}
+    from . import libraries
+
+    return libraries.code_in(libraries.of(package))
+
+
+def _torch_code() -> "dict[str, dict[str, hints.Any]]":
+    """The targets of torch as a whole. A few of its kernels have more, and its library is huge."""
+    if archs := _parse_gencode(packages.read("torch", "include/ATen/cuda/CUDAConfig.h")):
+        return {"cuda": {"toolkit": None, "archs": archs}}
+    paths = (f"{top}/lib/{name}" for top in packages.folders("torch") for name in _TORCH_LIBRARIES)
+    if not (found := list(filter(os.path.exists, paths))):
+        return {}
+    from . import libraries
+
+    return libraries.code_in(found, most_units=16)
+
+
+def _parse_gencode(header: str) -> list[str]:
+    # #define NVCC_FLAGS_EXTRA "-gencode;arch=compute_75,code=sm_75;-gencode;arch=..."
+    flags = header.partition("NVCC_FLAGS_EXTRA")[2].partition("\n")[0]
+    targets = (flag.partition("code=")[2] for flag in flags.replace(" ", ";").split(";"))
+    archs = (arch.strip('[]"\\\r') for each in targets for arch in each.split(","))
+    return list(dict.fromkeys(arch for arch in archs if arch.startswith(("sm_", "compute_"))))
 
 
 def _parse_setting(source: str, name: str) -> str | None:
@@ -62,12 +134,12 @@ def _parse_setting(source: str, name: str) -> str | None:
     return None
 
 
-def _settings(source: str, **names: str) -> Build:
+def _settings(source: str, **names: str) -> Toolkits:
     values = {backend: _parse_setting(source, name) for backend, name in names.items()}
     return {backend: value for backend, value in values.items() if value}
 
 
-def _by_prefix(entries: list[str], **prefixes: str | tuple[str, ...]) -> Build:
+def _by_prefix(entries: list[str], **prefixes: str | tuple[str, ...]) -> Toolkits:
     return {
         backend: None
         for backend, prefix in prefixes.items()
@@ -81,7 +153,7 @@ def _number_after(prefix: str, entries: list[str]) -> str | None:
     return max((rest[:2] for rest in rests if rest[:2].isdigit()), default=None)
 
 
-def _versioned(build: Build, version: str | None) -> Build:
+def _versioned(build: Toolkits, version: str | None) -> Toolkits:
     return {**build, "cuda": version} if "cuda" in build else build
 
 
@@ -89,7 +161,7 @@ def _on_apple_silicon() -> bool:
     return sys.platform == "darwin" and os.uname().machine == "arm64"
 
 
-def _torch() -> Build:
+def _torch() -> Toolkits:
     if source := packages.read("torch", "version.py"):
         build = _settings(source, cuda="cuda", rocm="hip", xpu="xpu")
     elif libraries := packages.entries("torch", "lib"):
@@ -98,28 +170,38 @@ def _torch() -> Build:
     else:
         return {}
     if _on_apple_silicon():  # version.py has no field for it, and every such wheel has it
-        build["mps"] = None
+        build["mps"] = _oldest_macos(_parse_setting(source, "__version__") or "")
     return build
 
 
-def _jax() -> Build:
+def _oldest_macos(torch_version: str) -> str | None:
+    """What a torch needs for MPS, where that is known. pip installs it on older systems too."""
+    release = [files.number(part) or 0 for part in torch_version.split(".")[:2]]
+    return "14.0" if release >= [2, 9] else "13.0" if release == [2, 8] else None
+
+
+def _jax() -> Toolkits:
     if not packages.is_installed("jax"):
         return {}
     plugins = packages.entries("jax_plugins")
     build = _by_prefix(
-        plugins, cuda="xla_cuda", rocm="xla_rocm", xpu=("xla_oneapi", "intel_"), mps="metal"
+        plugins,
+        cuda="xla_cuda",
+        rocm="xla_rocm",
+        xpu=("xla_oneapi", "intel_"),
+        mps=("metal", "mps"),
     )
     return _versioned(build, _number_after("xla_cuda", plugins))
 
 
-def _tensorflow() -> Build:
+def _tensorflow() -> Toolkits:
     # OrderedDict([('cuda_version', '12.5.1'), ('is_cuda_build', True), ...]), or a dict of the same
     source = packages.read("tensorflow", "python/platform/build_info.py")
     for mark in "'\"()[]{},:":
         source = source.replace(mark, " ")
     words = source.split()
     after = dict(zip(words, words[1:], strict=False))  # noqa: RUF007 (itertools is one more import)
-    build: Build = {
+    build: Toolkits = {
         name: None for name in ("cuda", "rocm") if after.get(f"is_{name}_build") == "True"
     }
     if words and _on_apple_silicon():
@@ -128,7 +210,7 @@ def _tensorflow() -> Build:
     return _versioned(build, version if "." in version else None)  # Windows writes "64_112"
 
 
-def _cupy() -> Build:
+def _cupy() -> Toolkits:
     if not packages.is_installed("cupy"):
         return {}
     installed = packages.distributions_beside("cupy")
@@ -138,33 +220,36 @@ def _cupy() -> Build:
     }
 
 
-def _onnxruntime() -> Build:
+def _onnxruntime() -> Toolkits:
     prefix = "onnxruntime_providers_"
     providers = [name.partition(prefix)[2] for name in packages.entries("onnxruntime", "capi")]
     build = _by_prefix(providers, cuda=("cuda", "tensorrt"), rocm=("rocm", "migraphx"), npu="cann")
     source = packages.read("onnxruntime", "capi/build_and_package_info.py")
-    return _versioned(build, _parse_setting(source, "cuda_version"))
+    version = _parse_setting(source, "cuda_version")
+    if _parse_setting(source, "package_name") == "onnxruntime" and not version:
+        return {}  # The CPU wheel went over another, whose providers it left and cannot load.
+    return _versioned(build, version)
 
 
-def _paddle() -> Build:
+def _paddle() -> Toolkits:
     # Its xpu_* settings are for Kunlun, not Intel.
     source = packages.read("paddle", "version/__init__.py")
     return _settings(source, cuda="cuda_version", rocm="hip_version")
 
 
-def _mlx() -> Build:
+def _mlx() -> Toolkits:
     installed = packages.distributions_beside("mlx")
     build = _by_prefix(installed, cuda="mlx_cuda", mps="mlx_metal")
     build |= _by_prefix(packages.entries("mlx", "lib"), mps="mlx.metallib")
     return _versioned(build, _number_after("mlx_cuda_", installed))
 
 
-def _cuda_python() -> Build:
+def _cuda_python() -> Toolkits:
     # No version: the driver API works on a driver of any age. Before 12.6 it was cuda/cuda.*.so.
     return _by_prefix(packages.entries("cuda"), cuda=("bindings", "cuda.cp"))
 
 
-def _pyopencl() -> Build:
+def _pyopencl() -> Toolkits:
     return {"opencl": None} if packages.is_installed("pyopencl") else {}
 
 
@@ -181,3 +266,4 @@ _READERS = {
 }
 PACKAGES = tuple(_READERS)
 BINDINGS = ("cuda-python", "pyopencl")  # The other packages are frameworks.
+PARTS_OF_FRAMEWORKS = ("jaxlib", "jax_plugins", "cupyx", "cupy_backends", "nvidia")

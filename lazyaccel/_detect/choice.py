@@ -86,6 +86,12 @@ def known_packages() -> tuple[str, ...]:
     return tuple(dict.fromkeys((*builds.PACKAGES, *extra))) if extra else builds.PACKAGES
 
 
+def objection_to(package: str, name: str, found: Inventory) -> str | None:
+    """Why a package that was built for a backend cannot run on it, in words after its name."""
+    build = builds.describe(name, package)
+    return registry.get(name).objection(found, build) or builds.lack(name, package)
+
+
 @concluded
 def choose(
     package: str | None, among: tuple[str, ...] | None, check_available: bool, masked: bool
@@ -109,10 +115,11 @@ def _packages(package: str | None) -> tuple[str, ...]:
     known = known_packages()
     if package is None:
         return known
-    if package not in known:
+    if package not in known and not builds.is_extension(package):
         raise ValueError(
-            f"cannot read what {package!r} was built for: choose from {', '.join(known)}, "
-            "or list its backends yourself with current(among=[...])"
+            f"cannot read what {package!r} was built for: name an installed package that has "
+            f"device code, or one of {', '.join(known)}; or list its backends yourself with "
+            "current(among=[...])"
         )
     return (package,)
 
@@ -155,13 +162,13 @@ def _obstacle(
 
 
 def _objection(name: str, found: Inventory, asked: tuple[str, ...]) -> str | None:
-    """Why none of the packages that were built for a backend can run on its driver, or None."""
+    """Why none of the packages that were built for a backend can run on it, or None."""
     objection = None
     for package in asked:
         # A framework's wheel brings a binding along, which must not outvote it.
         if not _is_built(name, package) or (objection and package in builds.BINDINGS):
             continue
-        problem = registry.get(name).objection(found, builds.toolkit(name, package))
+        problem = objection_to(package, name, found)
         if not problem:
             return None
         objection = objection or f"{package} {problem}"

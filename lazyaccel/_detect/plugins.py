@@ -21,7 +21,7 @@ from .._host import (
     watch_variables,
 )
 from .._host.process import Process
-from .._records import Device, Inventory, Sign
+from .._records import Build, Device, Inventory, Sign
 
 _STATES = ("available", "absent", "no-driver", "denied", "masked", "broken", "unknown")
 _STAGES = ("uncertain", "failed", "started", "inherited")
@@ -151,9 +151,9 @@ class Guarded(Backend):
     def start(self) -> None:
         self.backend.start()
 
-    def objection(self, inventory: Inventory, toolkit: str | None) -> str | None:
+    def objection(self, inventory: Inventory, build: Build) -> str | None:
         try:
-            return str(self._call("objection", lambda _: None, inventory, toolkit) or "") or None
+            return str(self._call("objection", lambda _: None, inventory, build) or "") or None
         except PluginError:  # Not knowing is no objection.
             return None
 

@@ -2,7 +2,8 @@
 
 import os
 
-from .._host import clear_cache, concluded, constant
+from .._backends import CATALOGUE
+from .._host import clear_cache, concluded, constant, files
 from .._records import Device, Probe
 from .._words import counted
 from . import registry
@@ -57,7 +58,9 @@ def device_type(backend: str | None = None) -> str:
 def dist_backend(backend: str | None = None) -> str:
     """Return the `torch.distributed` backend; by default for torch's own choice, or "gloo"."""
     name = current(package="torch") if backend is None else backend
-    return "gloo" if name is None else registry.get(name).dist_backend
+    if name is None or (registry.check_name(name) in CATALOGUE and files.platform() == "win32"):
+        return "gloo"  # torch for Windows has no other.
+    return registry.get(name).dist_backend
 
 
 def refresh() -> None:

@@ -80,9 +80,20 @@ def _plugin_names() -> tuple[str, ...]:
 
 def inventory(name: str, *, details: bool = False, masked: bool = True) -> Inventory:
     """A backend's devices, numbered under the present masks unless `masked` is false."""
+    found = _inventory(name, details, masked)
+    if details and found.state in ("broken", "unknown") and not found.devices:
+        return _inventory(name, False, masked)  # Failing to learn details must not lose devices.
+    return found
+
+
+def _inventory(name: str, details: bool, masked: bool) -> Inventory:
     backend = get(name)
     try:
-        found = _scan(backend, details, tuple(map(os.environ.get, backend.settings)))
+        settings, corrections = tuple(map(os.environ.get, backend.settings)), _corrections()
+        found = corrections.get((name, settings)) or _scan(backend, details, settings)
+        if found.lost and (name, settings) not in corrections:
+            corrections[name, settings] = found
+            forget_conclusions()
         if not found.lasting:
             forget_conclusions()
             found = backend.scan(details)
@@ -94,6 +105,12 @@ def inventory(name: str, *, details: bool = False, masked: bool = True) -> Inven
         if isinstance(error, OSError):
             return Inventory("unknown", f"the machine could not be read: {error}")
         return Inventory("broken", f"looking for it raised {type(error).__name__}: {error}")
+
+
+@cached
+def _corrections() -> dict[object, Inventory]:
+    """The detailed scans that showed a quick one to be wrong, until `refresh()`."""
+    return {}
 
 
 @once

@@ -89,12 +89,12 @@ def read(path: str) -> str | None:
     return machine().read(path)
 
 
-def read_real(path: str) -> str | None:
+def read_real(path: str, limit: int = _SIZE_LIMIT) -> str | None:
     """Like `read`, for what stays real under a root, such as an installed package's file."""
     try:
         descriptor = os.open(path, _READ_FLAGS)
         try:
-            return os.read(descriptor, _SIZE_LIMIT).decode(errors="replace").strip()
+            return os.read(descriptor, limit).decode(errors="replace").strip()
         finally:
             os.close(descriptor)
     except (OSError, ValueError) as error:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from _collections_abc import Callable
 
 from . import cached, files, hints
 
@@ -9,6 +10,17 @@ from . import cached, files, hints
 def is_installed(name: str) -> bool:
     """Whether `import name` would find a top-level module or package."""
     return files.machine().recall("modules", name, lambda: _is_installed(name))
+
+
+def fact(name: str, find_out: "Callable[[], hints.Value]") -> "hints.Value | None":
+    """Something else about the installed packages. It is None under a snapshot that lacks it."""
+    return files.machine().recall("packages", name, find_out)
+
+
+def origin(name: str) -> str | None:
+    """The file that `import name` would load."""
+    spec = _find(name)
+    return spec.origin if spec else None
 
 
 def folders(name: str) -> list[str]:

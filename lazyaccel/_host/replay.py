@@ -69,10 +69,12 @@ class Replay:
         return found is not None and found not in self._denied
 
     def recall(self, section: str, name: str, find_out: Callable[[], Value]) -> Value:
-        if name in self._snapshot[section]:
+        if name in self._snapshot.get(section, ()):
             return cast(Value, self._snapshot[section][name])
         if section == "answers":  # A child would ask the host's driver.
             return cast(Value, {"failure": "was not asked when this snapshot was taken"})
+        if section == "packages" and self._snapshot["builds"]:  # The host's are other packages.
+            return cast(Value, None)
         return find_out()
 
     def resolve(self, path: str) -> str:

@@ -32,7 +32,7 @@ def test_only_details_start_a_child_and_only_one(machine, reports, stand_in_call
     machine.nvidia(2)
     reports(nvml.gpu(1), nvml.gpu(0, memory=1))
     assert lazyaccel.current(among=["cuda"]) == "cuda"
-    assert field("arch", details=False) == [None, None]
+    assert field("memory", details=False) == [None, None]
     assert stand_in_calls() == []
     assert field("arch") == ["sm_90", "sm_90"]
     assert field("capability") == [(9, 0), (9, 0)]
@@ -68,7 +68,7 @@ def test_a_missing_or_shadowed_pynvml(machine, install, source):
     lazyaccel.refresh()
     probe = lazyaccel.probe("cuda")
     assert probe.state in ("unknown", "broken")
-    assert "gone" in probe.reason or "AttributeError" in probe.reason
+    assert "gone" in probe.reason or "NVMLError" in probe.reason
 
 
 def test_wsl_asks_nvml(wsl, reports):

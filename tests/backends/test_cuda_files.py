@@ -33,7 +33,14 @@ def test_gpus_come_in_bus_order_whatever_their_minors(machine):
 def test_details_that_files_hold_need_no_nvml(machine):
     machine.nvidia(2)
     assert lazyaccel.devices("cuda")[1] == lazyaccel.Device(
-        "cuda", index=1, name=H100, uuid=gpu_uuid(1), pci_address=gpu_address(1), numa_node=1
+        "cuda",
+        index=1,
+        name=H100,
+        uuid=gpu_uuid(1),
+        pci_address=gpu_address(1),
+        arch="sm_90",
+        capability=(9, 0),
+        numa_node=1,
     )
 
 

@@ -8,6 +8,11 @@ from lazyaccel._host import files
 from lazyaccel._tools.snapshots._format import blank
 
 H100 = "NVIDIA H100 80GB HBM3"
+GTX_1080, V100, L4, RTX_5090 = (
+    *("NVIDIA GeForce GTX 1080", "Tesla V100-SXM2-16GB", "NVIDIA L4", "NVIDIA GeForce RTX 5090"),
+)
+# Any other model passes for a Hopper.
+PCI_IDS = {H100: 0x2330, GTX_1080: 0x1B80, V100: 0x1DB1, L4: 0x27B8, RTX_5090: 0x2B85}
 
 
 def gpu_uuid(number):
@@ -70,7 +75,7 @@ class Machine:
         self.write("dev/nvidia-uvm")
         for number, model in enumerate(models):
             address, minor = gpu_address(number), minors[number] if minors else number
-            device = 0x2330 + models.index(model)
+            device = PCI_IDS.get(model, 0x2331 + models.index(model))
             self.pci(address, 0x10DE, device, driver="nvidia", numa_node=2 * number // len(models))
             self.write(f"dev/nvidia{minor}")
             self.write(

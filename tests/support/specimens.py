@@ -40,6 +40,16 @@ PACKAGE_FILES = {
 }
 
 
+def torch_for(*archs, toolkit="13.0"):
+    """The files of a CUDA torch that was compiled for these architectures."""
+    flags = ";".join(f"-gencode;arch=compute_{a.partition('_')[2]},code={a}" for a in archs)
+    return {
+        "torch/__init__.py": "",
+        "torch/version.py": f"cuda: Optional[str] = {toolkit!r}\n",
+        "torch/include/ATen/cuda/CUDAConfig.h": f'#define NVCC_FLAGS_EXTRA "{flags}"\n',
+    }
+
+
 def _model(**counts):
     return copy.deepcopy(_simulate._model(counts))
 

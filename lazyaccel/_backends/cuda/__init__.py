@@ -3,7 +3,7 @@
 import os
 
 from ..._host import hints
-from ..._records import Device, Inventory, Sign
+from ..._records import Build, Device, Inventory, Sign
 from .. import Backend
 from . import _mask, _scan
 
@@ -38,14 +38,27 @@ class Cuda(Backend):
 
         start()
 
-    def objection(self, inventory: Inventory, toolkit: str | None) -> str | None:
-        needed, branch = _scan.major(toolkit), _scan.major(inventory.driver_version)
+    def objection(self, inventory: Inventory, build: "Build | hints.Any") -> str | None:
+        if not isinstance(build, Build):  # defer() still gives a toolkit's version
+            build = Build("", "cuda", build, ())
+        gpus = _scan.possibly_visible(inventory)
+        if not any(gpu.arch is None or gpu.arch in (build.archs or ()) for gpu in gpus):
+            from ._arch import no_code
+
+            if problem := no_code(build, gpus):  # First, since no driver would cure it.
+                return problem
+        needed, branch = _scan.major(build.toolkit), _scan.major(inventory.driver_version)
         # For a CUDA past the table, no kernel module is known to be new enough.
         if needed is None or branch is None or branch >= _scan.FIRST_BRANCH.get(needed, branch + 1):
             return None
         from ._libcuda import too_new
 
-        return too_new(inventory, str(toolkit))
+        return too_new(inventory, str(build.toolkit))
+
+    def properties(self, devices: tuple[Device, ...]) -> "tuple[hints.Any, ...] | None":
+        from ._properties import properties
+
+        return properties(devices)
 
     def tools(self) -> "hints.BackendTools":
         from ._tools import TOOLS

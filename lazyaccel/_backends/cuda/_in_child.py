@@ -17,12 +17,13 @@ _NOT_THIS_MACHINE = "the driver here is the host's, not that of LAZYACCEL_ROOT"
 def ask_nvml() -> dict[str, Any]:
     try:
         import pynvml
-    except ImportError as error:
+        from pynvml import NVMLError  # Another package may own the name.
+    except Exception as error:
         return {"error": f"nvidia-ml-py cannot be imported ({error})"}
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
-    except pynvml.NVMLError as error:
+    except NVMLError as error:
         return {
             "error": f"NVML says: {error}",
             "state": _STATE_OF_ERROR.get(error.value, "broken"),
@@ -34,7 +35,7 @@ def ask_nvml() -> dict[str, Any]:
     for index in range(count):
         try:
             gpus.append(_describe_gpu(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index)))
-        except pynvml.NVMLError as error:
+        except NVMLError as error:
             unreachable.append(str(error))
     version = _optional(lambda: pynvml.nvmlSystemGetDriverVersion())
     return {"driver_version": version, "gpus": gpus, "unreachable": unreachable}

@@ -19,6 +19,7 @@ class Parsed(Record):
     choices: tuple[Choice, ...]
     problem: str = ""  # why the list was cut short or voided
     unknown_uuid: bool = False  # whether it was cut short by a UUID that matched nothing
+    misread: tuple[str, ...] = ()  # the entries, such as "0-3", of which only a number is read
 
 
 def uses_uuids(mask: str) -> bool:
@@ -34,6 +35,7 @@ def parse(mask: str, count: int, uuids: Mapping[str, Choice]) -> Parsed:
     """
     by_uuid = uses_uuids(mask)
     choices: dict[Choice, None] = {}
+    misread: list[str] = []
     for entry in mask.removesuffix(",").split(",") if mask else ():
         entry = entry.strip(_masks.SPACE)
         if by_uuid:
@@ -46,22 +48,25 @@ def parse(mask: str, count: int, uuids: Mapping[str, Choice]) -> Parsed:
                 return Parsed(tuple(choices), f"{entry!r} matches {fault}", is_uuid and not matches)
             choice = matches.pop()
         else:
-            index = _leading_integer(entry)
+            index, rest = _leading_integer(entry)
             if index is None or not 0 <= index < count:
-                return Parsed(tuple(choices), _masks.not_an_index(entry, count))
+                return Parsed(tuple(choices), _masks.not_an_index(entry, count), False, (*misread,))
+            if rest:
+                misread.append(entry)
             choice = (index, None)
         if choice in choices:
             return Parsed((), f"{entry!r} is repeated")
         choices[choice] = None
-    return Parsed(tuple(choices))
+    problems = (f"the driver reads {each!r} as {_leading_integer(each)[0]}" for each in misread)
+    return Parsed(tuple(choices), ", and ".join(problems), False, (*misread,))
 
 
-def _leading_integer(entry: str) -> int | None:
-    """Read a number as C's strtol does: "+3", "-0" and "1gpu2" all hold one."""
+def _leading_integer(entry: str) -> tuple[int | None, str]:
+    """A number as C's strtol reads it, and what is left: "+3", "-0" and "1gpu2" all hold one."""
     unsigned = entry[1:] if entry.startswith(("+", "-")) else entry
-    digits = unsigned[: len(unsigned) - len(unsigned.lstrip("0123456789"))]
-    value = files.number(digits)
-    return -value if value and entry.startswith("-") else value
+    rest = unsigned.lstrip("0123456789")
+    value = files.number(unsigned.removesuffix(rest))
+    return -value if value and entry.startswith("-") else value, rest
 
 
 def select(found: Inventory, mask: str | None) -> Inventory:
@@ -73,7 +78,8 @@ def select(found: Inventory, mask: str | None) -> Inventory:
         from ._nvml import detailed
 
         found = detailed(found)
-        assert isinstance(found, Gpus)
+        if not (isinstance(found, Gpus) and found.devices):
+            return found
         parsed = _parse(mask, found)
     gpus: tuple[Gpu, ...] | None = found.gpus
     if parsed.choices and not (is_ordered or found.is_uniform or found.has_mig):
@@ -88,7 +94,7 @@ def select(found: Inventory, mask: str | None) -> Inventory:
             f"{MASK}={mask!r} names a UUID, and neither the files nor NVML give the GPUs' UUIDs"
         )
         return selected.replace(state="unknown", reason=reason)
-    return selected
+    return selected.replace(misread=parsed.misread) if parsed.misread else selected
 
 
 def mask_for(devices: tuple[Device, ...], found: Inventory) -> str:
@@ -100,8 +106,13 @@ def mask_for(devices: tuple[Device, ...], found: Inventory) -> str:
 
             raise LazyAccelError("a MIG instance is chosen by its UUID, and NVML gave none")
         return ",".join(map(str, uuids))
-    entries = range(len(found.devices)) if mask is None else mask.split(",")
-    return ",".join(str(entries[device.index or 0]).strip() for device in devices)
+    indices = [device.index or 0 for device in devices]
+    if mask is None:
+        return ",".join(map(str, indices))
+    entries = [entry.strip() for entry in mask.split(",")]
+    if not uses_uuids(mask):  # A worker is given "0" rather than "0-3".
+        entries = [entry.removesuffix(_leading_integer(entry)[1]) for entry in entries]
+    return ",".join(entries[index] for index in indices)
 
 
 def _parse(mask: str | None, found: Gpus) -> Parsed:

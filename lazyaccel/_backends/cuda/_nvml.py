@@ -1,20 +1,37 @@
 """Turns what NVML said in a child into GPUs."""
 
 import os
+from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 from ..._child.ask import Answer, ask
 from ..._host import files, once, pci
-from ..._records import Device, Inventory
+from ..._records import Device, Inventory, Record
 from . import _mig
 from ._scan import Gpu, Gpus, Instance, available, woken
 
 ANSWER = "lazyaccel._backends.cuda._in_child:ask_nvml"  # a key in snapshots, not a module
-_NO_PERMISSION = "Insufficient Permissions"  # NVML_ERROR_NO_PERMISSION, as snapshots spell it
+# Snapshots hold these errors as text, so the spellings are part of their format.
+_NO_PERMISSION = "Insufficient Permissions"
+_CAUSES = {"nvidia-ml-py cannot be imported": "no-bindings", "version mismatch": "mismatch"}
 _WINDOWS_LIBRARIES = (
     r"%WINDIR%\System32\nvml.dll",
     r"%ProgramFiles%\NVIDIA Corporation\NVSMI\nvml.dll",
 )
+
+
+class Trouble(Record):
+    """One piece of bad news from NVML.
+
+    The cause is "dead" (it omits a GPU that the driver lists, or cannot reach one), "mig" (MIG
+    mode with no instance for us), "mismatch" (its version is not the kernel module's),
+    "no-bindings" (pynvml does not import) or "no-answer" (any other failure).
+    """
+
+    cause: str
+    detail: str = ""  # NVML's own words, or the child's
+    device: Device | None = None
 
 
 def settle(found: Gpus) -> Inventory:
@@ -35,11 +52,24 @@ def settle(found: Gpus) -> Inventory:
 
 
 def detailed(found: Inventory) -> Inventory:
-    """The same GPUs, with all that the files and NVML know of them."""
+    """The GPUs with all that the files and NVML know of them, less those that it disowns."""
     if not isinstance(found, Gpus) or not found.devices or found.is_detailed:
         return found
-    gpus = map(_with_numa_node, _fill_in([woken(gpu) for gpu in found.gpus]))
-    return available(gpus, found.driver_version, found.reason).replace(is_detailed=True)
+    listed = [woken(gpu) for gpu in found.gpus]
+    matches = _matches(listed)
+    dead = _dead(listed, matches)
+    pairs = [pair for pair in zip(listed, matches, strict=True) if pair[0] not in dead]
+    gpus = [_with_numa_node(_filled_in(gpu, match)) for gpu, match in pairs]
+    if all(gpu.device.pci_address for gpu in gpus):
+        gpus.sort(key=_bus_order)
+    divided = [gpu for gpu, match in pairs if gpu.instances is None and _is_divided(match)]
+    lost = tuple(gpu.device for gpu in (*dead, *divided))
+    if gpus:
+        found = available(gpus, found.driver_version, found.reason)
+    else:
+        reason = "the driver lists a GPU, but NVML can reach none"
+        found = Gpus("broken", reason, (), found.driver_version)
+    return found.replace(is_detailed=True, lost=lost, troubles=tuple(_troubles(gpus, dead)))
 
 
 def _scan(version: str | None, why: str) -> Inventory:
@@ -70,19 +100,46 @@ def _scan_without_files() -> Inventory:
     return _scan(None, "no file lists the GPUs here")
 
 
-def _fill_in(gpus: list[Gpu]) -> list[Gpu]:
-    """Add what NVML knows to each GPU. If it fails, the files' account stands."""
+def _matches(gpus: list[Gpu]) -> list[Gpu | None]:
+    """What NVML says of each GPU."""
     known = _gpus()
-    filled = []
-    for gpu in gpus:
-        match = next((other for other in known if _is_same(gpu, other)), None)
-        if match is None and len(gpus) == len(known) == 1 and not gpu.device.pci_address:
-            match = known[0]  # A Jetson's GPU has no address to match by.
-        fields = {k: v for k, v in vars(match.device).items() if v is not None} if match else {}
-        filled.append(gpu.replace(device=gpu.device.replace(**fields)))
-    if all(gpu.device.pci_address for gpu in filled):
-        filled.sort(key=_bus_order)
-    return filled
+    if len(gpus) == len(known) == 1 and not gpus[0].device.pci_address:
+        return [known[0]]  # A Jetson's GPU has no address to match by.
+    return [next((other for other in known if _is_same(gpu, other)), None) for gpu in gpus]
+
+
+def _dead(gpus: list[Gpu], matches: list[Gpu | None]) -> list[Gpu]:
+    """The GPUs that failed to start. They keep their files, but CUDA omits them as NVML does."""
+    if "gpus" not in (_answer().value or {}) or any(gpu not in matches for gpu in _gpus()):
+        return []  # It has no list, or one that cannot be matched with the files'.
+    unmatched = (gpu for gpu, match in zip(gpus, matches, strict=True) if match is None)
+    return [gpu for gpu in unmatched if gpu.device.pci_address or gpu.minor is not None]
+
+
+def _is_divided(gpu: Gpu | None) -> bool:
+    return gpu is not None and gpu.instances is not None
+
+
+def _filled_in(gpu: Gpu, match: Gpu | None) -> Gpu:
+    if match is None:
+        return gpu
+    fields = {name: value for name, value in vars(match.device).items() if value is not None}
+    instances = match.instances if gpu.instances is None else gpu.instances
+    return gpu.replace(device=gpu.device.replace(**fields), instances=instances)
+
+
+def _troubles(gpus: list[Gpu], dead: list[Gpu]) -> Iterator[Trouble]:
+    answer = _answer()
+    if answer.failure:
+        yield Trouble("no-answer", f"the NVML child {answer.failure}")
+    elif (error := answer.value.get("error")) is not None:
+        yield Trouble(next((_CAUSES[s] for s in _CAUSES if s in error), "no-answer"), error)
+    else:
+        # It also refuses the GPUs of other jobs, which is no trouble.
+        errors = [each for each in answer.value["unreachable"] if each != _NO_PERMISSION]
+        for gpu, error in zip_longest(dead, errors):
+            yield Trouble("dead", error or "", gpu.device if gpu else None)
+    yield from (Trouble("mig", "", gpu.device) for gpu in gpus if gpu.instances == ())
 
 
 def _with_numa_node(gpu: Gpu) -> Gpu:

@@ -17,6 +17,19 @@ PROC = "/proc/driver/nvidia"
 FIRST_BRANCH = {9: 384, 10: 410, 11: 450, 12: 525, 13: 580}
 _VENDOR, _CONTROL = 0x10DE, "/dev/nvidiactl"
 JETSON_NODES = ("/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvhost-gpu")
+_JETSON_CHIPS = {"tegra210": 53, "tegra186": 62, "tegra194": 72, "tegra234": 87, "tegra264": 110}
+# The first and last PCI id of each run of chips with one capability. Before Pascal, runs are
+# short, and some of an older chip's ids lie among a newer one's.
+# Source: pci-ids.ucw.cz/read/PC/10de
+_CHIPS = (
+    *((0x0FC0, 0x0FFF, 30), (0x1001, 0x102A, 35), (0x102D, 0x102D, 37), (0x1180, 0x11FF, 30)),
+    *((0x1280, 0x12BF, 35), (0x1340, 0x13BF, 50), (0x13C0, 0x143F, 52), (0x15F0, 0x15FF, 60)),
+    *((0x1617, 0x1667, 52), (0x174D, 0x179C, 50), (0x17C0, 0x17FF, 52), (0x1B00, 0x1D7F, 61)),
+    *((0x1D80, 0x1DFF, 70), (0x1E00, 0x1FFF, 75), (0x2080, 0x20FF, 80), (0x2180, 0x21FF, 75)),
+    *((0x2200, 0x227F, 86), (0x2300, 0x237F, 90), (0x2400, 0x25FF, 86), (0x2680, 0x28FF, 89)),
+    *((0x2900, 0x29FF, 100), (0x2B80, 0x2DFF, 120), (0x2E00, 0x2E7F, 121), (0x2F00, 0x2F7F, 120)),
+    (0x3180, 0x327F, 103),
+)
 
 
 class Instance(Record):
@@ -46,6 +59,8 @@ class Gpus(Inventory):
     gpus: tuple[Gpu, ...] = ()
     is_detailed: bool = False
     doubt: str = ""  # why NVML must be asked: "no-files", "mig", "missing-nodes" or "spare-nodes"
+    troubles: "tuple[hints.Any, ...]" = ()  # what NVML had to say against them: `_nvml.Trouble`s
+    misread: tuple[str, ...] = ()  # the mask's entries whose trailing text the driver ignores
 
     @property
     def has_mig(self) -> bool:
@@ -70,23 +85,40 @@ def available(gpus: Iterable[Gpu], version: str | None, reason: str = "") -> Gpu
     return Gpus("available", reason, devices, version, gpus=gpus)
 
 
+def possibly_visible(found: Inventory) -> list[Device]:
+    """The visible GPUs, or all of them where nothing says which has which index."""
+    visible = found.visible or found.devices
+    if isinstance(found, Gpus) and not any(each.arch or each.pci_address for each in visible):
+        return [gpu.device for gpu in found.gpus]
+    return list(visible)
+
+
 @cached
 def from_files() -> Inventory:
     """Count the GPUs, waking none of them and starting no process."""
     nodes = files.numbered("/dev", "nvidia")
     addresses = sorted(files.names(f"{PROC}/gpus"), key=pci.bus_order)
+    # An Orin has /dev/nvidia0 too, for its display.
+    if not addresses and (jetson_node := next(filter(files.exists, JETSON_NODES), None)):
+        return _jetson(jetson_node)
     if addresses or (nodes and files.exists(PROC)):
         return _from_driver(addresses, nodes)
     if files.exists("/dev/dxg") or files.platform() == "win32":
         return Gpus("unknown", doubt="no-files")
-    if jetson_node := next(filter(files.exists, JETSON_NODES), None):
-        if not files.can_use(jetson_node):
-            reason = f"this user may not open {jetson_node} (the video group may)"
-            return _denied(reason, None, "permission", jetson_node)
-        return available([Gpu(Device("cuda"))], None, "the Jetson's integrated GPU can be used")
     if nodes and not files.names(pci.DEVICES):  # a gVisor too old to show even `params`
         return _from_driver([], nodes)
     return _without_gpus()
+
+
+def _jetson(control: str) -> Gpus:
+    for node in (control, "/dev/nvmap"):
+        if files.exists(node) and not files.can_use(node):
+            reason = f"this user may not open {node} (the video group may)"
+            return _denied(reason, None, "permission", node)
+    board = files.read("/proc/device-tree/compatible") or ""
+    number = next((n for chip, n in _JETSON_CHIPS.items() if f"nvidia,{chip}" in board), None)
+    gpu = Gpu(Device("cuda", **_architecture(number)))
+    return available([gpu], None, "the Jetson's integrated GPU can be used")
 
 
 def _from_driver(addresses: list[str], nodes: list[int]) -> Inventory:
@@ -206,8 +238,18 @@ def _as_gpu(address: str, fields: dict[str, str]) -> Gpu:
         # Question marks stand for the UUID of a GPU that has never been opened.
         uuid=uuid if uuid.startswith("GPU-") and "?" not in uuid else None,
         pci_address=address,
+        **_of_chip(pci.device_id(address) or 0),
     )
     return Gpu(device, files.number(fields.get("Device Minor", "")))
+
+
+@cached
+def _of_chip(pci_id: int) -> "dict[str, hints.Any]":
+    return _architecture(next((n for first, last, n in _CHIPS if first <= pci_id <= last), None))
+
+
+def _architecture(number: int | None) -> "dict[str, hints.Any]":
+    return {"arch": f"sm_{number}", "capability": divmod(number, 10)} if number else {}
 
 
 def woken(gpu: Gpu) -> Gpu:

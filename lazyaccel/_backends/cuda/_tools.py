@@ -4,7 +4,7 @@ from uuid import NAMESPACE_OID, uuid5
 
 from .._model import Model
 from .._tools import NUMBER, TEXT, BackendTools
-from . import _advice, _libcuda, _mask, _nvml
+from . import _advice, _libcuda, _mask, _nvml, _properties
 from ._trap import CudaTrap
 
 _IDENTITY = {"name": TEXT, "uuid": TEXT, "memory": NUMBER}
@@ -17,6 +17,7 @@ _GPU = {
     "instances": ([_INSTANCE], type(None)),
 }
 _SHAPES = {
+    _properties.ANSWER: _properties.SHAPE,
     _nvml.ANSWER: (
         {"driver_version": TEXT, "gpus": [_GPU], "unreachable": [str]},
         {
@@ -63,6 +64,7 @@ def _model(model: Model, count: int) -> None:
             }
         )
     model.answer(_nvml.ANSWER, {"driver_version": version, "gpus": gpus, "unreachable": []})
+    model.answer(_properties.ANSWER, _properties.modelled(gpus))
     library = {"state": "found", "path": f"/usr/lib/libcuda.so.{version}", "cuda_version": "13.0"}
     model.answer(_libcuda.ANSWER, library)
 

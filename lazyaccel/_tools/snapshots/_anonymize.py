@@ -22,6 +22,7 @@ _BUILDER = re.compile(r"(?<![\w.$+-])[\w.$+-]+@[\w.-]*")  # in a kernel module's
 _ANYONES_HOME = re.compile(r"(/home/|[/\\]Users[/\\]+)[^/\\\s:;'\"]+")
 # Accounts and hosts with these names are nobody's in particular, and answers may rest on the words.
 _COMMON_WORDS = ("root", "user", "localhost", "nvidia", "video", "render", "gpu", "GPU", "cpu")
+_FREE_TEXT = ("builds", "answers", "facts", "packages")
 
 
 def anonymize(snapshot: dict[str, Any]) -> dict[str, Any]:
@@ -45,7 +46,7 @@ def anonymize(snapshot: dict[str, Any]) -> dict[str, Any]:
     return {
         **snapshot,
         **{part: _rewrite(snapshot[part], without_ids) for part in ("links", "present", "denied")},
-        **{part: _rewrite(snapshot[part], clean) for part in ("builds", "answers", "facts")},
+        **{part: _rewrite(snapshot[part], clean) for part in _FREE_TEXT},
         "files": {
             without_ids(path): clean_file(path, text) for path, text in snapshot["files"].items()
         },

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ... import __version__
-from ..._detect import builds, choice, queries, registry
+from ..._detect import builds, choice, device_code, queries, registry
 from ..._errors import LazyAccelError
 from .. import doctor
 from . import _format, _recorder, _user, _variables
@@ -36,10 +36,13 @@ def _ask_everything() -> None:
     for package in builds.PACKAGES:
         builds.is_installed(package)
         builds.build_of(package)
+    for package in (*builds.PACKAGES, *device_code.extensions()):
+        device_code.builds(package)
     for name in registry.backends():
         choice.built_by(name)
         queries.probe(name)  # First, since the details may wake a device and change its files.
-        queries.devices(name)
+        if devices := queries.devices(name):
+            registry.get(name).properties(devices)
     for asker in (None, *choice.known_packages()):
         with suppress(ValueError):  # A bad LAZYACCEL_BACKEND is worth a bug report too.
             choice.current(package=asker)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from itertools import accumulate, chain
 from typing import Any
 
+from ..._backends import CATALOGUE
+from ..._backends._tools import TEXT
 from ..._detect import registry
 from ..._errors import LazyAccelError
 from ..._host.replay import LinkError, Replay
@@ -153,6 +155,14 @@ _TABLES: dict[str, tuple[Callable[[object], bool], str]] = {
     "modules": (lambda value: isinstance(value, bool), "true or false"),
     "answers": (_is_answer, 'an object with either a "value" or a "failure"'),
     "facts": (_is_plain, "plain JSON of modest depth and size"),
+    "packages": (_is_plain, "plain JSON of modest depth and size"),
+}
+_CODE = {"toolkit": TEXT, "archs": ([str], type(None))}
+# By what comes before the colon in a name.
+_PACKAGE_SHAPES = {
+    "code": {f"{backend}?": _CODE for backend in CATALOGUE},
+    "extensions": [str],
+    "has_cudnn": bool,
 }
 
 
@@ -178,7 +188,13 @@ def _paths(document: Mapping[str, Any], name: str) -> list[str]:
 def _check_shapes(snapshot: dict[str, Any], shapes: Mapping[str, Any]) -> None:
     """An answer or a fact that has no shape is checked where it is used."""
     answers = {name: each["value"] for name, each in snapshot["answers"].items() if "value" in each}
-    for name, value in (*answers.items(), *snapshot["facts"].items()):
+    shapes = dict(shapes)
+    for name in snapshot["packages"]:
+        if shape := _PACKAGE_SHAPES.get(name.partition(":")[0]):
+            shapes[name] = (shape, type(None))
+    for name, value in chain(
+        answers.items(), *(snapshot[s].items() for s in ("facts", "packages"))
+    ):
         if name in shapes and not _shapes.fits(value, shapes[name]):
             raise SnapshotError(
                 f"it holds an answer or a fact that this lazyaccel cannot use: {_quote(name)}"

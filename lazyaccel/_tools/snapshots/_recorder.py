@@ -12,7 +12,7 @@ from ..._errors import LazyAccelError
 from ..._host import clear_cache, files, root
 
 Value = TypeVar("Value")
-_SECTIONS = ("answers", "builds", "facts", "modules")
+_SECTIONS = ("answers", "builds", "facts", "modules", "packages")
 
 
 class NoFolderError(LazyAccelError, OSError):

@@ -3,18 +3,20 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from ..._backends import CATALOGUE
 from ..._backends._model import Model
 from ..._detect import builds, choice, registry
 from ..._host import ROOT_VARIABLE, clear_cache
+from ..._records import Build
 from . import _format, _recorder, _variables
 
 _MOST_DEVICES = 1024
 
+Item = TypeVar("Item")
 Snapshot = str | os.PathLike[str] | Mapping[str, Any]
-Built = Iterable[str] | Mapping[str, Iterable[str] | Mapping[str, str | None]]
+Built = Iterable[str | Build] | Mapping[str, Iterable[str] | Mapping[str, str | None]]
 
 
 @contextmanager
@@ -30,6 +32,7 @@ def simulate(
     The machine is a `snapshot` (a file, or its parsed JSON), or has so many devices of each
     backend, as in `simulate(cuda=8)`; `simulate()` has none. `built` replaces the installed
     packages: `["rocm"]` is a torch built for ROCm, and `{"jax": ["cuda"]}` names the package.
+    A list of `Build` records gives architectures too, for any package.
     The host's masks are unset meanwhile, and `env` sets variables of your own.
 
     Raises:
@@ -95,49 +98,73 @@ def _model(counts: Mapping[str, int]) -> dict[str, Any]:
 def _install(machine: dict[str, Any], built: Built) -> None:
     """Replace the installed packages."""
     wanted = _by_package(built)
+    machine["packages"] = {
+        f"code:{package}": {
+            name: {"toolkit": each.toolkit, "archs": each.archs} for name, each in backends.items()
+        }
+        for package, backends in wanted.items()
+    }
+    machine["packages"]["extensions"] = sorted({*wanted} - {*choice.known_packages()})
     for package in builds.PACKAGES:
-        machine["builds"][package] = wanted.get(package, {})
+        backends = wanted.get(package, {})
+        machine["builds"][package] = {name: each.toolkit for name, each in backends.items()}
         # A recorded child's answer is reached only through the binding that gave it.
         module = builds.module_of(package)
         is_needed = package in builds.BINDINGS and machine["modules"].get(module, False)
         machine["modules"][module] = package in wanted or is_needed
-    for vendor in CATALOGUE.values():
-        for add_ons in vendor.add_ons.values():
-            machine["modules"].update(dict.fromkeys(add_ons, False))
+    machine["modules"].update(dict.fromkeys(builds.add_on_modules(), False))
     for name in registry.backends():
         for package, module in registry.get(name).packages.items():
             machine["modules"][module] = name in wanted.get(package, ())
 
 
-def _by_package(built: Built) -> dict[str, dict[str, str | None]]:
-    """Any spelling of `built` as {package: {backend: toolkit version}}."""
-    wanted: dict[str, dict[str, str | None]] = {}
-    if not isinstance(built, Mapping):
-        for backend in _with_versions(built):
-            if not (builders := _builders(backend)):
-                raise ValueError(f"no package can be built for {backend}: it names none")
-            wanted.setdefault(builders[0], {})[backend] = None
-        return wanted
-    for package, backends in built.items():
-        if package not in (known := choice.known_packages()):
-            raise ValueError(f"unknown package {package!r}: choose from {', '.join(known)}")
-        wanted[package] = _with_versions(backends)
-        for backend in wanted[package]:
-            if package not in (builders := _builders(backend)):
-                raise ValueError(
-                    f"{package} has no build for {backend}: choose from {', '.join(builders)}"
-                )
+def _by_package(built: Built) -> dict[str, dict[str, Build]]:
+    """Any spelling of `built` as {package: {backend: build}}."""
+    wanted: dict[str, dict[str, Build]] = {}
+    if isinstance(built, Mapping):
+        for package in built:
+            if package not in (known := choice.known_packages()):
+                raise ValueError(f"unknown package {package!r}: choose from {', '.join(known)}")
+            wanted[package] = {}
+        listed = [Build(p, *pair) for p in built for pair in _with_versions(built[p]).items()]
+    else:
+        listed = [each if isinstance(each, Build) else _first_for(each) for each in _listed(built)]
+    for build in listed:
+        wanted.setdefault(_checked(build).package, {})[build.backend] = build
     return wanted
 
 
+def _listed(items: Iterable[Item]) -> Iterable[Item]:
+    if isinstance(items, str | Build):
+        raise ValueError(f"built takes lists of backends: write [{items!r}]")
+    return items
+
+
 def _with_versions(backends: Iterable[str] | Mapping[str, str | None]) -> dict[str, str | None]:
-    if isinstance(backends, str):
-        raise ValueError(f"built takes lists of backends: write [{backends!r}]")
-    versions = dict(backends) if isinstance(backends, Mapping) else dict.fromkeys(backends)
-    for version in versions.values():
-        if not isinstance(version, str | None):
-            raise ValueError(f"a toolkit's version is text, such as '13.0', not {version!r}")
-    return versions
+    return dict(backends) if isinstance(backends, Mapping) else dict.fromkeys(_listed(backends))
+
+
+def _first_for(backend: str) -> Build:
+    if not (builders := _builders(backend)):
+        raise ValueError(f"no package can be built for {backend}: it names none")
+    return Build(builders[0], backend)
+
+
+def _checked(build: Build) -> Build:
+    package, builders = build.package, _builders(build.backend)
+    if package in choice.known_packages():
+        if package not in builders:
+            raise ValueError(
+                f"{package} has no build for {build.backend}: choose from {', '.join(builders)}"
+            )
+    elif not str(package).isidentifier() or build.backend not in CATALOGUE:
+        raise ValueError(f"{build!r} needs a name that can be imported, and a built-in backend")
+    if not isinstance(build.toolkit, str | None):
+        raise ValueError(f"a toolkit's version is text, such as '13.0', not {build.toolkit!r}")
+    archs = () if build.archs is None else build.archs
+    if not isinstance(archs, tuple | list) or not all(isinstance(each, str) for each in archs):
+        raise ValueError(f"archs is a tuple such as ('sm_90',), not {archs!r}")
+    return build
 
 
 def _builders(backend: str) -> list[str]:

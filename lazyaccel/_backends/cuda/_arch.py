@@ -1,0 +1,61 @@
+"""Which compiled code runs on which NVIDIA GPU.
+
+Source: "Binary Compatibility" and "PTX Compatibility" in the CUDA Programming Guide.
+"""
+
+from ..._host import files
+from ..._records import Build, Device
+from ._scan import major
+
+#: The oldest GPU that each major version of CUDA can compile for.
+OLDEST = {11: (3, 5), 12: (5, 0), 13: (7, 5)}
+_JETSONS = ((5, 3), (6, 2), (7, 2), (8, 7), (11, 0))
+_RENAMED = {(10, 1): (11, 0)}  # Thor, from CUDA 13
+_JETSONS_UNIFIED = [13, 2]  # the CUDA from which a Jetson runs ordinary code too
+
+
+def can_run(build: Build, device: Device) -> bool | None:
+    """Whether a build has code for a GPU, or None if that is not known."""
+    if device.capability is None or build.archs == ():
+        return None
+    if build.archs is None:
+        oldest = OLDEST.get(min(major(build.toolkit) or 0, max(OLDEST)))
+        return False if oldest and device.capability < oldest else None
+    verdicts = {runs(arch, device.capability, build.toolkit) for arch in build.archs}
+    return True if True in verdicts else None if None in verdicts else False
+
+
+def runs(arch: str, capability: tuple[int, int], toolkit: str | None = None) -> bool | None:
+    """Whether code such as "sm_90a" or "compute_80" runs on a GPU; None for another spelling."""
+    kind, _, target = arch.partition("_")
+    number = files.number(target.rstrip("af"))
+    if number is None or kind not in ("sm", "compute"):
+        return None
+    code, gpu = (_RENAMED.get(each, each) for each in (divmod(number, 10), capability))
+    if code == gpu or target.endswith("a"):
+        return code == gpu
+    if kind == "compute" and not target.endswith("f"):
+        return code < gpu
+    if code in _JETSONS or (gpu in _JETSONS and _is_before(toolkit, _JETSONS_UNIFIED)):
+        return False
+    return code[0] == gpu[0] and code < gpu
+
+
+def no_code(build: Build, devices: list[Device]) -> str | None:
+    """Why a build runs on none of these GPUs, in words after its name; None if it may."""
+    if not devices or any(can_run(build, device) is not False for device in devices):
+        return None
+    names = (f"{each.arch} ({each.name})" if each.name else str(each.arch) for each in devices)
+    gpus = " or ".join(dict.fromkeys(names))
+    if build.archs:
+        return f"has no code for {gpus}: it was built for {', '.join(build.archs)}"
+    oldest = "sm_{}{}".format(*OLDEST[min(major(build.toolkit) or 0, max(OLDEST))])
+    return (
+        f"has no code for {gpus}: it was built with CUDA {build.toolkit}, which starts at {oldest}"
+    )
+
+
+def _is_before(toolkit: str | None, version: list[int]) -> bool:
+    """False where the toolkit's version is too vague to tell."""
+    known = [files.number(part) or 0 for part in toolkit.split(".")[:2]] if toolkit else []
+    return known < version[: len(known)]

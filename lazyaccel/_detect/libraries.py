@@ -1,0 +1,121 @@
+"""Finds an installed package's libraries, and sums up the device code in them."""
+
+import os
+import sys
+from _collections_abc import Iterable, Iterator
+
+from .._host import cached, files, hints, packages
+from . import fatbins
+
+# A wheel may bundle the vendor's libraries, whose code says nothing of the wheel's own.
+_VENDORS_OWN = (
+    *("cublas", "cudart", "cudnn", "cufft", "cufile", "cupti", "curand", "cusolver", "cusparse"),
+    *("cutensor", "checkpoint.", "nccl", "npp", "nvblas", "nvjitlink", "nvjpeg", "nvperf", "nvrtc"),
+    *("nvshmem", "nvinfer", "pcsampling", "amdhip", "hipblas", "hipfft", "hiprand", "hipsolver"),
+    *("hipsparse", "miopen", "rccl", "rocblas", "rocfft", "rocrand", "rocsolver", "rocsparse"),
+)
+_WITHOUT_LIBRARIES = ("__pycache__", "include", "node_modules")
+_LONGEST_LIST = 16 << 20
+
+
+def code_in(
+    paths: Iterable[str], most_units: int | None = None
+) -> "dict[str, dict[str, hints.Any]]":
+    """Each backend that these libraries hold code for, with its "toolkit" and "archs"."""
+    paths = filter(os.path.isfile, set(map(os.path.realpath, paths)))
+    libraries, code = [fatbins.read(path, most_units) for path in paths], {}
+    is_whole = not any(each.is_damaged for each in libraries)
+    for backend in sorted({backend for each in libraries for backend in each.archs}):
+        holders = [each for each in libraries if backend in each.archs]
+        toolkits = {each.toolkits.get(backend) for each in holders}
+        lists = [each.archs[backend] for each in holders]
+        archs = {arch for each in lists for arch in each or ()}
+        code[backend] = {
+            # With a library for each toolkit, the package picks one as it is imported.
+            "toolkit": toolkits.pop() if len(toolkits) == 1 else None,
+            "archs": sorted(archs, key=_order) if is_whole and all(lists) else None,
+        }
+    return code
+
+
+def candidates() -> list[str]:
+    """The installed packages that may have libraries, by their distributions' records."""
+    names: set[str] = set()
+    for site in sys.path:
+        for owned, libraries in _distributions(str(site) or "."):
+            if libraries is None or libraries:
+                names.update(owned)
+    return sorted(names)
+
+
+def has_cudnn() -> bool:
+    """Whether cuDNN lies anywhere that TensorFlow would look. Off Linux, it is assumed to."""
+    if sys.platform != "linux" or packages.entries("nvidia", "cudnn/lib"):
+        return True
+    searched = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), f"{sys.prefix}/lib"]
+    if any(name.startswith("libcudnn.") for path in searched for name in files.names_real(path)):
+        return True
+    # Nix has no such cache, and gives each library its own search path.
+    known = files.read_real("/etc/ld.so.cache", _LONGEST_LIST)
+    return known is None or "libcudnn." in known
+
+
+def _order(arch: str) -> tuple[bool, int, str]:
+    """Oldest first, and PTX last."""
+    return arch.startswith("compute_"), len(arch.rstrip("af") if "_" in arch else arch), arch
+
+
+def of(package: str) -> list[str]:
+    """The paths of a package's own libraries."""
+    found: list[str] = []
+    for folder in packages.folders(package):
+        found += _walk(folder)
+        # flash_attn's library lies beside its folder, and auditwheel's go in NAME.libs.
+        site = os.path.dirname(folder)
+        for owned, libraries in _distributions(site):
+            if package in owned:
+                strays = (path for path in libraries or () if path.split("/")[0] not in owned)
+                found += (f"{site}/{path}" for path in strays)
+    if not found and _is_library(module := packages.origin(package) or ""):
+        found.append(module)
+    return found
+
+
+def _walk(top: str) -> Iterator[str]:
+    def fail(error: OSError) -> None:
+        if files.may_pass(error):
+            raise error
+
+    for folder, inner, names in os.walk(top, onerror=fail):
+        inner[:] = [name for name in inner if name not in _WITHOUT_LIBRARIES and name[0] != "."]
+        yield from (f"{folder}/{name}" for name in names if _is_library(name))
+
+
+def _is_library(path: str) -> bool:
+    stem, _, version = path.rpartition(".so.")
+    if not (path.endswith((".so", ".dll", ".pyd")) or (stem and version[:1].isdigit())):
+        return False
+    name = os.path.basename(path).lower()
+    return ".cp" in name or not name.removeprefix("lib").startswith(_VENDORS_OWN)
+
+
+@cached
+def _distributions(site: str) -> list[tuple[set[str], list[str] | None]]:
+    """Each one's top-level names, and its libraries; None where its record does not list them."""
+    found: list[tuple[set[str], list[str] | None]] = []
+    for entry in files.names_real(site):
+        if entry.endswith((".dist-info", ".egg-info")):
+            paths = [line.partition(",")[0] for line in _lines(f"{site}/{entry}/RECORD")]
+            folders = {path.partition("/")[0] for path in paths if "/" in path} - {"__pycache__"}
+            libraries = [path for path in paths if _is_library(path)]
+            modules = {path.partition(".")[0] for path in libraries if "/" not in path}
+            if owned := set(filter(str.isidentifier, folders)) or modules:
+                found.append((owned, libraries))
+            elif not paths or any(path.endswith(".pth") for path in paths):  # Debian's, or editable
+                names = _lines(f"{site}/{entry}/top_level.txt") or [entry.split("-")[0]]
+                found.append((set(filter(str.isidentifier, names)), None))
+    return found
+
+
+def _lines(path: str) -> list[str]:
+    return (files.read_real(path, _LONGEST_LIST) or "").splitlines()
