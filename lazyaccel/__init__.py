@@ -1,4 +1,7 @@
-"""Find the accelerator without starting its runtime, and know whether it is safe to fork."""
+"""Find the accelerator without starting its runtime, and know whether it is safe to fork.
+
+PYTEST_DONT_REWRITE: pytest would otherwise warn if it is started after this import.
+"""
 
 import os
 
