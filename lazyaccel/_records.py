@@ -129,7 +129,8 @@ class Inventory(Record):
     `reason` is for people. Programs go by `cause`, by the device `node` that is refused or missing,
     and by the `variables` that masked it. One that is not `lasting` is looked for again each time.
     `lost` holds the devices that only the details showed to be of no use. A scan that has any
-    answers later questions in the quick one's place.
+    answers later questions in the quick one's place. `refused_by` names the frameworks that were
+    asked in a child, and could not use these devices.
     """
 
     state: "hints.State"
@@ -141,6 +142,7 @@ class Inventory(Record):
     variables: tuple[str, ...] = ()
     lasting: bool = True
     lost: tuple[Device, ...] = ()
+    refused_by: tuple[str, ...] = ()
 
     def showing(self, positions: Sequence[int], reason: str = "") -> Self:
         """Number the devices at `positions` from 0, in that order, and mask the others."""

@@ -16,6 +16,7 @@ Toolkits = dict[str, str | None]
 _NO = ("", "None", "False", "OFF")
 # The other frameworks compile kernels at run time, so what they ship sets no limit.
 _PRECOMPILED = ("torch", "onnxruntime", "paddle")
+_USUAL_LABELS = ("cu", "rocm", "git", "nv", "debian", "ubuntu", "computecanada", "with.pypi")
 _TORCH_LIBRARIES = ("libtorch_cuda.so", "libtorch_hip.so", "torch_cuda.dll", "torch_hip.dll")
 
 
@@ -51,6 +52,41 @@ def lack(backend: str, package: str) -> str | None:
         if packages.fact("has_cudnn", has_cudnn) is False:
             return "was installed without the CUDA libraries that tensorflow[and-cuda] brings"
     return None
+
+
+def may_know_better(backend: str, state: str) -> bool:
+    """Whether a framework could find a device where the scan gave this state."""
+    if state == "unknown":
+        return any(is_built(backend, package) for package in ASKABLE)
+    # Some vendors' torch poses as a CUDA or ROCm build, on hardware that is neither's.
+    is_posed_as = state == "absent" and backend in ("cuda", "rocm")
+    return is_posed_as and backend in build_of("torch") and _is_a_vendors_torch()
+
+
+@cached
+def torch_add_ons() -> list[str]:
+    """The modules that torch loads, as it is imported, to gain a backend."""
+
+    def find() -> list[str]:
+        # Only those named for torch, since opening every distribution would take milliseconds.
+        lines = packages.entry_points("torch.backends", beside="torch", named="torch")
+        return [
+            line.partition("=")[2].replace(":", ".").partition(".")[0].strip() for line in lines
+        ]
+
+    return packages.fact("torch_add_ons", find) or []
+
+
+@cached
+def _is_a_vendors_torch() -> bool:
+    def find() -> str:
+        version = _parse_setting(packages.read("torch", "version.py"), "__version__")
+        return (version or "").partition("+")[2]
+
+    # "metax3.1" is a vendor's, unlike "cu130" or a commit's hash.
+    label = (packages.fact("torch_label", find) or "").lower()
+    is_hash = not label.partition(".")[0].strip("0123456789abcdef")
+    return not is_hash and not label.startswith(_USUAL_LABELS)
 
 
 def add_on_modules() -> set[str]:
@@ -266,4 +302,5 @@ _READERS = {
 }
 PACKAGES = tuple(_READERS)
 BINDINGS = ("cuda-python", "pyopencl")  # The other packages are frameworks.
+ASKABLE = ("torch", "mlx")  # in a child, by `framework`
 PARTS_OF_FRAMEWORKS = ("jaxlib", "jax_plugins", "cupyx", "cupy_backends", "nvidia")

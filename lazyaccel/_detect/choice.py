@@ -88,6 +88,8 @@ def known_packages() -> tuple[str, ...]:
 
 def objection_to(package: str, name: str, found: Inventory) -> str | None:
     """Why a package that was built for a backend cannot run on it, in words after its name."""
+    if package in found.refused_by:
+        return "was asked in a child, and could not use it"
     build = builds.describe(name, package)
     return registry.get(name).objection(found, build) or builds.lack(name, package)
 
@@ -108,6 +110,9 @@ def choose(
             not check_available or not _obstacle(name, package, among, masked)
         ):
             return name
+    if check_available and among is None and package in (None, "torch"):
+        unknown = (name for name in registry.learn() if not _obstacle(name, package, among, masked))
+        return next(unknown, None)
     return None
 
 

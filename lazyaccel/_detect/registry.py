@@ -43,13 +43,17 @@ def register(backend: Backend) -> None:
 
 
 def check_name(name: str, source: str = "backend") -> str:
-    if not isinstance(name, str) or (name not in CATALOGUE and name not in third_parties()):
+    if not isinstance(name, str) or not (
+        name in CATALOGUE or name in third_parties() or name in learn()
+    ):
         raise ValueError(f"unknown {source} {name!r}: choose from {', '.join(backends())}")
     return name
 
 
 def get(name: str) -> Backend:
     if check_name(name) not in CATALOGUE:
+        if name in _learnt() and name not in _registered:
+            return _learnt()[name]
         from . import plugins
 
         return _registered[name][1] if name in _registered else plugins.load(name)
@@ -66,7 +70,32 @@ def third_parties() -> tuple[str, ...]:
     except OSError:
         forget_conclusions()
         plugins = ()
-    return tuple(dict.fromkeys((*_registered, *plugins))) if _registered else plugins
+    return tuple(dict.fromkeys((*_registered, *plugins, *_learnt())))
+
+
+def learn() -> tuple[str, ...]:
+    """Add the backends that torch has from add-ons that nobody here knows, and name them."""
+    from . import builds
+
+    learnt = _learnt()
+    try:
+        add_ons = set(builds.torch_add_ons())
+        if add_ons and not learnt:
+            known = (module for name in third_parties() for module in get(name).packages.values())
+            if add_ons - {*builds.add_on_modules(), *known}:
+                from .framework import strangers
+
+                learnt.update({each.name: each for each in strangers((*backends(), "cpu"))})
+                if learnt:
+                    forget_conclusions()
+    except OSError:
+        forget_conclusions()
+    return tuple(learnt)
+
+
+@cached
+def _learnt() -> dict[str, Backend]:
+    return {}
 
 
 @cached
@@ -97,7 +126,15 @@ def _inventory(name: str, details: bool, masked: bool) -> Inventory:
         if not found.lasting:
             forget_conclusions()
             found = backend.scan(details)
-        return backend.select(found) if masked and found.state == "available" else found
+        if found.state == "available":
+            return backend.select(found) if masked else found
+        from . import builds
+
+        if name in CATALOGUE and builds.may_know_better(name, found.state):
+            from .framework import settle
+
+            return settle(backend, found, masked)
+        return found
     except (VariableError, ImportError):  # Neither says anything about the machine.
         raise
     except Exception as error:

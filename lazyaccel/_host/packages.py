@@ -50,6 +50,17 @@ def distributions_beside(name: str) -> list[str]:
     ]
 
 
+def entry_points(group: str, *, beside: str, named: str) -> list[str]:
+    """A group's lines, from the distributions beside a package that have a word in their names."""
+    lines = []
+    for site in map(os.path.dirname, folders(beside)):
+        for entry in files.names_real(site):
+            if named in entry and entry.endswith("-info"):
+                text = files.read_real(f"{site}/{entry}/entry_points.txt") or ""
+                lines += text.partition(f"[{group}]")[2].partition("\n[")[0].splitlines()
+    return [line for line in lines if "=" in line]
+
+
 def _is_installed(name: str) -> bool:
     spec = _find(name)
     # A bare folder of that name, such as a data folder, is an empty namespace package.

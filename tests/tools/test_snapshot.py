@@ -382,6 +382,7 @@ def test_the_settings_that_it_may_set_are_known_to_load_nothing():
     assert {name for name in settable_names() if "VISIBLE" not in name} == {
         "CUDA_DEVICE_ORDER",
         "HLS_MODULE_ID",
+        "HSA_ENABLE_DXG_DETECTION",
         "HSA_OVERRIDE_GFX_VERSION",
         "LAZYACCEL_BACKEND",
         "NEURON_LOGICAL_NC_CONFIG",

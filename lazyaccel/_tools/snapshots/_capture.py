@@ -33,6 +33,7 @@ def save(snapshot: dict[str, Any], path: str) -> None:
 
 
 def _ask_everything() -> None:
+    registry.learn()
     for package in builds.PACKAGES:
         builds.is_installed(package)
         builds.build_of(package)

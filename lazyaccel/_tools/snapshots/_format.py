@@ -9,7 +9,7 @@ from typing import Any
 
 from ..._backends import CATALOGUE
 from ..._backends._tools import TEXT
-from ..._detect import registry
+from ..._detect import framework, registry
 from ..._errors import LazyAccelError
 from ..._host.replay import LinkError, Replay
 from . import _shapes
@@ -163,6 +163,8 @@ _PACKAGE_SHAPES = {
     "code": {f"{backend}?": _CODE for backend in CATALOGUE},
     "extensions": [str],
     "has_cudnn": bool,
+    "torch_add_ons": [str],
+    "torch_label": str,
 }
 
 
@@ -188,7 +190,7 @@ def _paths(document: Mapping[str, Any], name: str) -> list[str]:
 def _check_shapes(snapshot: dict[str, Any], shapes: Mapping[str, Any]) -> None:
     """An answer or a fact that has no shape is checked where it is used."""
     answers = {name: each["value"] for name, each in snapshot["answers"].items() if "value" in each}
-    shapes = dict(shapes)
+    shapes = {**shapes, **framework.SHAPES}
     for name in snapshot["packages"]:
         if shape := _PACKAGE_SHAPES.get(name.partition(":")[0]):
             shapes[name] = (shape, type(None))
