@@ -1,10 +1,18 @@
 """Answers frameworks' questions about their devices, so that only real use starts a runtime."""
 
-from ._importing import adapt_on_import
+from ._importing import adapt_on_import, is_on
+from ._intercept import listeners
+
+__all__ = ["defer", "is_on", "listeners"]
 
 # Each module, with the adapter that changes it as soon as it has been imported.
 _ADAPTERS = {
-    "torch.cuda": "_torch",
+    "torch": "_torch",
+    "triton.backends.nvidia.driver": "_triton",
+    "triton.backends.amd.driver": "_triton",
+    "cupy.cuda.runtime": "_cupy",
+    "cutlass.base_dsl.runtime.cuda": "_cutlass",
+    "cuda.bindings.driver": "_bindings",
 }
 
 

@@ -9,9 +9,13 @@ from types import ModuleType
 from ..._host import hints, no_fork
 
 
+def is_on() -> bool:
+    return any(isinstance(finder, _Finder) for finder in sys.meta_path)
+
+
 def adapt_on_import(adapters: Mapping[str, str]) -> None:
     with no_fork:
-        if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        if is_on():
             return
         sys.meta_path.insert(0, _Finder(adapters))
     for name, adapter in adapters.items():

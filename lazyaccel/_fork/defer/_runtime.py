@@ -1,13 +1,21 @@
-"""What an adapter works with: a runtime that has not started, and a way to speak for it."""
+"""What an adapter works with: a runtime that has not started, and ways to speak for it."""
 
-import functools
-from collections.abc import Callable, Mapping
-from types import FunctionType
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from inspect import isfunction, signature
 from typing import Any
 
 from ..._detect import registry
-from ..._records import Device
+from ..._host import concluded
+from ..._records import Build, Device
 from ..tracker import tracker
+from ._intercept import Interception, listeners
+
+# The questions that the frameworks never got. Later code may count on their effects.
+_skipped: dict[Interception, Callable[[], object]] = {}
+_thread = threading.local()
 
 
 class UnknownError(Exception):
@@ -29,77 +37,104 @@ class Runtime:
 
     def visible(self) -> tuple[Device, ...]:
         """The devices that the driver shows under the present masks."""
-        found = registry.inventory(self.name)
-        if found.state in ("unknown", "broken"):
-            raise UnknownError
-        return found.visible
+        return _visible(self.name)
 
     def count(self) -> int:
         """How many devices the runtime would have: none, if it could not start."""
-        described = self._described()
+        described = _described(self.name, self.toolkit)
         return len(self.visible() if described is None else described)
 
     def properties(self, index: object) -> Mapping[str, Any]:
         """What the runtime would say of a device. A bad index is the framework's to refuse."""
-        described = self._described() or ()
+        described = _described(self.name, self.toolkit) or ()
         if type(index) is not int or not 0 <= index < len(described):
             raise UnknownError
         return described[index]
 
-    def _described(self) -> tuple[Mapping[str, Any], ...] | None:
-        backend, visible = registry.get(self.name), self.visible()
-        if not visible or backend.objection(registry.inventory(self.name), self.toolkit):
-            return ()
-        return getattr(backend, "properties", lambda _: None)(visible)
+    def current_device(self) -> int:
+        if not self.count():
+            raise UnknownError
+        return 0  # Choosing another starts the runtime.
 
-    def answer(self, owner: object, name: str, answer: Callable[..., object]) -> None:
+    def answer(
+        self, owner: object, name: str, answer: Callable[..., object], *, starts: bool = True
+    ) -> None:
         """Until the start, have `answer` take the calls of one of a framework's functions.
 
-        One that is missing, or whose parameters `answer` does not share, is left alone.
+        One that is missing, or has other parameters than `answer`, is left alone. `starts` says
+        whether the framework's own would have started the runtime.
         """
+
+        def handle(question: Interception, *arguments: object, **named: object) -> object:
+            ask_framework = partial(question.original, *arguments, **named)
+            if self.has_started():
+                question.end()
+            elif not hasattr(_thread, "is_using"):
+                with suppress(UnknownError, TypeError):  # A bad call gets the framework's error.
+                    result = answer(*arguments, **named)
+                    if starts:
+                        _skipped.setdefault(question, ask_framework)
+                        for listener in listeners:
+                            listener()
+                    return result
+            return ask_framework()
+
         function = getattr(owner, name, None)
-        if function is None or not _fits(answer, function):
-            return
-        # A Python function is changed in place, since others hold it already: torch.compile
-        # knows torch's functions by identity.
-        in_place = isinstance(function, FunctionType) and not function.__closure__
-        original = _copy(function) if in_place else function
+        if callable(function) and (not isfunction(function) or _same_parameters(function, answer)):
+            Interception(owner, name, handle)
 
-        def call(*arguments: object, **named: object) -> object:
-            if not self.has_started():
-                try:
-                    return answer(*arguments, **named)
-                except (UnknownError, TypeError):
-                    pass
-            elif in_place:
-                function.__code__ = original.__code__
-            return original(*arguments, **named)
+    def use(self, owner: object, name: str, after: Collection[str] | None = None) -> None:
+        """Mark a function that takes for granted that questions, or those in `after`, start it."""
 
-        if in_place:
-            function.__wrapped__ = original
-            function.__kwdefaults__ = {**(original.__kwdefaults__ or {}), "_lazyaccel": call}
-            function.__code__ = _forward.__code__
-        else:
-            setattr(owner, name, functools.update_wrapper(call, function))
+        def handle(use: Interception, *arguments: object, **named: object) -> object:
+            catch_up(after)
+            if self.has_started():
+                use.end()
+            with _using():
+                return use.original(*arguments, **named)
+
+        if callable(getattr(owner, name, None)):
+            Interception(owner, name, handle)
 
 
-def _forward(*arguments: object, _lazyaccel: Callable[..., object], **named: object) -> object:
-    return _lazyaccel(*arguments, **named)
+def catch_up(names: Collection[str] | None = None) -> None:
+    """Put the skipped questions, or those with these names, to their frameworks after all."""
+    if hasattr(_thread, "is_using"):
+        return
+    for question, ask_framework in list(_skipped.items()):
+        if names is None or question.name in names:
+            with _using(), suppress(Exception):  # The use that follows has the better error.
+                ask_framework()
+            _skipped.pop(question, None)
 
 
-def _copy(function: Any) -> Any:
-    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return functools.wraps(function, updated=())(copy) and _unwrapped(copy)
+@contextmanager
+def _using() -> Iterator[None]:
+    """Meanwhile, this thread's questions go to the frameworks."""
+    is_nested, _thread.is_using = hasattr(_thread, "is_using"), True
+    try:
+        yield
+    finally:
+        if not is_nested:
+            del _thread.is_using
 
 
-def _unwrapped(copy: Any) -> Any:
-    del copy.__wrapped__
-    return copy
+def _same_parameters(ours: Callable[..., object], theirs: Callable[..., object]) -> bool:
+    return list(signature(ours).parameters) == list(signature(theirs).parameters)
 
 
-def _fits(answer: Any, function: Any) -> bool:
-    if not isinstance(function, FunctionType) or answer.__code__.co_flags & 4:  # *arguments
-        return True
-    ours, theirs = answer.__code__, function.__code__
-    return bool(ours.co_varnames[: ours.co_argcount] == theirs.co_varnames[: theirs.co_argcount])
+@concluded
+def _visible(name: str) -> tuple[Device, ...]:
+    found = registry.inventory(name)
+    if found.state in ("unknown", "broken"):
+        raise UnknownError
+    return found.visible
+
+
+@concluded
+def _described(name: str, toolkit: str | None) -> tuple[Mapping[str, Any], ...] | None:
+    backend, visible = registry.get(name), _visible(name)
+    build = Build("", name, toolkit, archs=())  # A runtime starts even where no kernel would run.
+    if not visible or backend.objection(registry.inventory(name), build):
+        return ()
+    return backend.properties(visible)

@@ -4,29 +4,61 @@ from collections.abc import Mapping
 from typing import Any
 from uuid import UUID
 
+_IN_REPR = (
+    *("name", "major", "minor", "gcnArchName", "total_memory", "multi_processor_count", "uuid"),
+    *("pci_bus_id", "pci_device_id", "pci_domain_id", "L2_cache_size"),
+)
+
 
 class DeviceProperties:
-    """It has the fields of torch's own class. One that is not known starts the runtime."""
+    """It has the fields of this torch's own class, and is taken for one by `isinstance`."""
 
-    _cuda: Any
+    __slots__ = ("__dict__", "_torch")
+    _torch: Any
 
-    def __init__(self, cuda: Any, described: Mapping[str, Any]) -> None:
-        fields = {k: v for k, v in described.items() if hasattr(cuda._CudaDeviceProperties, k)}
-        if "uuid" in fields:
-            fields["uuid"] = _Uuid(fields["uuid"])
-        vars(self).update(fields, _cuda=cuda)
+    def __init__(self, torch: Any, described: Mapping[str, Any]) -> None:
+        object.__setattr__(self, "_torch", torch)
+        vars(self).update({k: v for k, v in described.items() if hasattr(self.__class__, k)})
+        if "uuid" in vars(self):
+            vars(self)["uuid"] = _Uuid(described["uuid"])
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._torch.cuda._CudaDeviceProperties
 
     def __getattr__(self, name: str) -> object:
-        if name.startswith("_") or not hasattr(self._cuda._CudaDeviceProperties, name):
+        """A field that lazyaccel does not know comes from torch, which starts the runtime."""
+        if name.startswith("_") or not hasattr(self.__class__, name):
             raise AttributeError(f"'_CudaDeviceProperties' object has no attribute {name!r}")
-        self._cuda.init()
-        return getattr(self._cuda.get_device_properties(0), name)
+        cuda = self._torch.cuda
+        cuda.init()
+        # By its fields, since a mask set meanwhile may have given the device another index.
+        for real in map(cuda.get_device_properties, range(cuda.device_count())):
+            if all(str(getattr(real, k)) == str(v) for k, v in vars(self).items() if k in _IN_REPR):
+                return getattr(real, name)
+        raise RuntimeError(f"{name} cannot be read, since a mask now hides this GPU: {self!r}")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"{name!r} of '_CudaDeviceProperties' object cannot be set")
+
+    def __repr__(self) -> str:
+        fields = {name: vars(self)[name] for name in _IN_REPR if name in vars(self)}
+        if not self._torch.version.hip:
+            fields.pop("gcnArchName", None)
+        return (
+            f"_CudaDeviceProperties({', '.join(f'{k}={_shown(k, v)}' for k, v in fields.items())})"
+        )
+
+
+def _shown(name: str, value: Any) -> str:
+    if name in ("total_memory", "L2_cache_size"):
+        return f"{value >> 20}MB"
+    return f"'{value}'" if isinstance(value, str) else str(value)
 
 
 class _Uuid:
     def __init__(self, text: str) -> None:
-        self._uuid = UUID(text)
-        self.bytes = list(self._uuid.bytes)
+        self._text, self.bytes = text, list(UUID(text).bytes)
 
     def __str__(self) -> str:
-        return str(self._uuid)
+        return self._text
