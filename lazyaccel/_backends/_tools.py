@@ -30,11 +30,14 @@ class Trap:
     `arm` and `stand_in` raise OSError, with the reason, where they cannot work.
     """
 
-    #: What to use instead, by a word in the culprit or in the names of what it called.
+    #: What answers the same question, by the function that the culprit called: its module and
+    #: name, such as "torch.cuda.is_available", or its name alone if it is native.
     advice: Mapping[str, str] = {}
 
     def __init__(self, report: Report) -> None:
         self.report = report
+        #: A stand-in calls this with the name of each call that it refuses for want of a start.
+        self.refused: Callable[[str], None] = lambda call: None
 
     def arm(self) -> None:
         """Watch the real runtime, without changing what it does."""
