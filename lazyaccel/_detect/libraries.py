@@ -96,7 +96,8 @@ def _is_library(path: str) -> bool:
     if not (path.endswith((".so", ".dll", ".pyd")) or (stem and version[:1].isdigit())):
         return False
     name = os.path.basename(path).lower()
-    return ".cp" in name or not name.removeprefix("lib").startswith(_VENDORS_OWN)
+    is_shared = name.startswith("lib") or name.endswith(".dll")  # rather than a Python module
+    return not (is_shared and name.removeprefix("lib").startswith(_VENDORS_OWN))
 
 
 @cached

@@ -3,6 +3,7 @@
 import pytest
 
 import lazyaccel
+from lazyaccel._detect import registry
 from support import nvml
 from support.machine import H100, gpu_address, gpu_uuid
 
@@ -220,3 +221,58 @@ class TestMixedModels:
         monkeypatch.setenv(name, value)
         assert field("name") == [L4, H100]
         assert "cuInit" not in stand_in_calls()
+
+
+class TestBadNews:
+    @staticmethod
+    def troubles():
+        found = registry.inventory("cuda", details=True, masked=False)
+        return [(each.cause, each.device and each.device.pci_address) for each in found.troubles]
+
+    def test_a_gpu_that_nvml_omits_is_left_out_from_then_on(self, machine, reports, monkeypatch):
+        """microsoft/pai#4344"""
+        machine.nvidia(3)
+        reports(nvml.gpu(0), nvml.gpu(2))
+        assert lazyaccel.device_count("cuda") == 3
+        assert self.troubles() == [("dead", gpu_address(1))]
+        assert lazyaccel.device_count("cuda") == 2
+        with pytest.raises(lazyaccel.LazyAccelError):
+            lazyaccel.worker_env(0, per_worker=3)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+        assert field("uuid", details=False) == [gpu_uuid(2)]
+
+    def test_no_gpu_is_left(self, machine, reports):
+        machine.nvidia(1)
+        reports()
+        assert lazyaccel.current(among=["cuda"]) == "cuda"
+        assert lazyaccel.devices("cuda") == ()
+        assert lazyaccel.current(among=["cuda"]) is None
+        assert lazyaccel.probe("cuda").state == "broken"
+
+    def test_another_jobs_gpu_is_no_trouble(self, machine, reports):
+        machine.nvidia(2, makes_nodes=False).remove("dev/nvidia1")
+        reports(nvml.gpu(0), nvml.gpu(1, kind="denied"))
+        assert self.troubles() == []
+
+    def test_a_list_that_cannot_be_matched_condemns_no_gpu(self, machine, reports):
+        machine.nvidia(2)
+        reports(nvml.gpu(0), nvml.gpu(7))
+        assert field("uuid") == [gpu_uuid(0), gpu_uuid(1)]
+
+    def test_mig_mode_without_an_instance(self, machine, reports):
+        machine.nvidia(2)
+        reports(nvml.gpu(0, kind="mig"), nvml.gpu(1))
+        assert self.troubles() == [("mig", gpu_address(0))]
+        assert field("uuid", details=False) == [gpu_uuid(1)]
+
+    @pytest.mark.parametrize(("fault", "cause"), [("18", "mismatch"), ("crash", "no-answer")])
+    def test_nvml_that_fails_says_why(self, machine, monkeypatch, fault, cause):
+        machine.nvidia(1)
+        monkeypatch.setenv("STAND_IN_NVML_INIT", fault)
+        assert self.troubles() == [(cause, None)]
+        assert lazyaccel.device_count("cuda") == 1
+
+    def test_bindings_that_do_not_import(self, machine, install):
+        install({"pynvml/__init__.py": ""})
+        machine.nvidia(1)
+        assert self.troubles() == [("no-bindings", None)]

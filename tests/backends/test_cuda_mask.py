@@ -1,6 +1,7 @@
 import pytest
 
 import lazyaccel
+from lazyaccel._detect import registry
 from support.machine import gpu_uuid
 
 UUIDS = [gpu_uuid(number) for number in range(6)]
@@ -66,3 +67,16 @@ def test_the_container_runtimes_variable_is_no_mask(machine, monkeypatch):
     machine.nvidia(2)
     monkeypatch.setenv("NVIDIA_VISIBLE_DEVICES", "void")
     assert lazyaccel.device_count("cuda") == 2
+
+
+@pytest.mark.parametrize(
+    ("mask", "misread", "count"),
+    [("0-3", ("0-3",), 1), ("0 1", ("0 1",), 1), ("0;1,2", ("0;1",), 2), (" 0 , 1,", (), 2)],
+)
+def test_text_that_the_driver_ignores_is_data(machine, monkeypatch, mask, misread, count):
+    machine.nvidia(4)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+    found = registry.inventory("cuda")
+    assert (found.misread, len(found.visible)) == (misread, count)
+    assert found.cause == ("mask-cut-short" if misread else None)
+    assert lazyaccel.worker_env(0)["CUDA_VISIBLE_DEVICES"] == "0"

@@ -5,6 +5,9 @@ import sys
 import pytest
 
 import lazyaccel
+from lazyaccel._detect import builds
+from lazyaccel._host import files as host_files
+from support import needs
 from support.running import shown
 
 TRAP = "raise SystemExit('this package was imported')"
@@ -19,6 +22,13 @@ def torch_version(cuda=None, hip=None, xpu=None):
 
 def tensorflow_info(text):
     return {"tensorflow/python/platform/build_info.py": f"build_info = {text}"}
+
+
+def onnxruntime_info(name):
+    return {
+        "onnxruntime/capi/libonnxruntime_providers_cuda.so": "",
+        "onnxruntime/capi/build_and_package_info.py": f"package_name = {name!r}",
+    }
 
 
 def built(package):
@@ -36,6 +46,12 @@ def built(package):
         ("torch", {"torch/version.py": "cuda_extra = '1'\r\ncuda = None\r\n"}, []),
         ("torch", {"torch/lib/libtorch_cuda.so": ""}, ["cuda"]),
         ("torch", {"torch/version.py": torch_version(), "torch_npu/__init__.py": TRAP}, ["npu"]),
+        ("torch", {"torch_tpu/__init__.py": TRAP}, ["tpu"]),
+        ("torch", {"torch_xla/__init__.py": TRAP}, []),
+        ("torch", {"torch_xla/__init__.py": TRAP, "libtpu/__init__.py": TRAP}, ["tpu"]),
+        ("torch", {"torch_neuronx/__init__.py": TRAP}, ["neuron"]),
+        ("onnxruntime", onnxruntime_info("onnxruntime"), []),  # over onnxruntime-gpu
+        ("onnxruntime", onnxruntime_info("onnxruntime-gpu"), ["cuda"]),
         ("jax", {"jaxlib/gpu_solver.py": TRAP}, []),
         ("jax", {"jax_plugins/xla_cuda12/__init__.py": TRAP}, ["cuda"]),
         ("jax", {"jax_plugins/xla_rocm7/__init__.py": TRAP}, ["rocm"]),
@@ -142,3 +158,38 @@ def test_a_finder_that_blocks_a_package(install, monkeypatch, error):
 def test_a_placeholder_in_sys_modules(monkeypatch):
     monkeypatch.setitem(sys.modules, "paddle", object())
     assert built("paddle") == []
+
+
+def test_jax_mps(install):
+    install({"jax/__init__.py": TRAP, "jax_plugins/mps/__init__.py": TRAP})
+    assert lazyaccel.builds("jax") == (lazyaccel.Build("jax", "mps"),)
+
+
+@pytest.mark.parametrize(
+    ("version", "macos"), [("2.5.1", None), ("2.8.0", "13.0"), ("2.11.0", "14.0")]
+)
+def test_torch_for_a_mac_gives_the_macos_that_it_needs(install, monkeypatch, version, macos):
+    """pytorch#164943"""
+    monkeypatch.setattr(builds, "_on_apple_silicon", lambda: True)
+    install({"torch/__init__.py": TRAP, "torch/version.py": f"__version__ = {version!r}"})
+    assert lazyaccel.builds("torch") == (lazyaccel.Build("torch", "mps", macos),)
+
+
+@needs.linux
+def test_tensorflow_without_its_cuda_libraries(machine, install, monkeypatch):
+    """tensorflow#63362"""
+    read = host_files.read_real
+    monkeypatch.setattr(  # This machine's own cuDNN, if it has one, must not count.
+        host_files, "read_real", lambda path, *more: "" if "ld.so" in path else read(path, *more)
+    )
+    machine.nvidia(1)
+    files = {"tensorflow/__init__.py": TRAP, **tensorflow_info("{'is_cuda_build': True}")}
+    site = install({**files, "nvidia/__init__.py": TRAP, "elsewhere/libcudnn.so.9": ""})
+    with pytest.raises(lazyaccel.NoAcceleratorError, match=r"tensorflow\[and-cuda\]"):
+        lazyaccel.current(package="tensorflow", required=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(site / "elsewhere"))
+    lazyaccel.refresh()
+    assert lazyaccel.current(package="tensorflow") == "cuda"
+    monkeypatch.delenv("LD_LIBRARY_PATH")
+    install({"nvidia/cudnn/lib/libcudnn.so.9": ""})
+    assert lazyaccel.current(package="tensorflow") == "cuda"

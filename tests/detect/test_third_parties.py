@@ -254,3 +254,17 @@ def test_broken_tools_harm_no_other_backend(plugin):
             show(lazyaccel.device_count("rocm"))
     """
     assert shown(code) == 2
+
+
+def test_a_failure_to_learn_details_loses_no_device():
+    code = """
+        import lazyaccel
+        class Acme(lazyaccel.Backend):
+            name = "acme"
+            def scan(self, details):
+                assert not details
+                return lazyaccel.Inventory("available", "", (lazyaccel.Device("acme"),))
+        lazyaccel.register(Acme())
+        show([device.index for device in lazyaccel.devices("acme")])
+        """
+    assert shown(code) == [0]
