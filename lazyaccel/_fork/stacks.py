@@ -1,14 +1,17 @@
 """Captures the stack that started a runtime, and finds the line in it that someone can change."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 from traceback import FrameSummary, StackSummary, walk_stack
 from types import FrameType
 
+from .._words import plain
+from . import defer
+
 _HIDDEN = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ")
-# What called a traced program is no part of it.
-_RUNNER = os.path.join(_HIDDEN[0], "_tools", "trace", "_program.py")
 _STANDARD_LIBRARY = os.path.dirname(walk_stack.__code__.co_filename) + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 # Frameworks and bindings: their functions start a runtime because the caller asked for a device.
@@ -17,16 +20,26 @@ _GO_BETWEENS = (
     *("jax", "jaxlib", "jax_plugins", "tensorflow", "paddle", "mlx", "onnxruntime"),
     *("cuda", "cupy", "cupyx", "numba", "numba_cuda", "pycuda", "pyopencl", "cffi"),
 )
+# The calls that `defer()` answers, by where they are defined, or by name alone if they are native.
+_DEFERRED = (
+    *("torch.cuda.is_available", "torch.cuda.device_count", "torch.cuda.current_device"),
+    *("torch.cuda.get_device_capability", "torch.cuda.get_device_name", "torch.cuda.get_arch_list"),
+    *("torch.cuda.get_device_properties", "torch.cuda.is_bf16_supported"),
+    *("torch.accelerator.is_available", "torch.accelerator.device_count"),
+    *("torch.get_device_module", "torch.__config__.show", "torch.utils._triton.has_triton"),
+    *("triton.backends.nvidia.driver.get_current_target", "getDeviceCount"),
+)
 
 
 def capture(frame: FrameType | None = None) -> StackSummary:
     """This thread's stack, or `frame`'s, outermost first, without lazyaccel's own frames."""
     frames = []
     for each, line in walk_stack(frame or sys._getframe()):
-        if each.f_code.co_filename == _RUNNER:
-            break
-        if not each.f_code.co_filename.startswith(_HIDDEN):
-            frames.append((each.f_code.co_filename, line, each.f_code.co_name, None))
+        path = each.f_code.co_filename
+        if path == "<dynamic-code>":  # a function that cloudpickle sent here, as dask does
+            path = each.f_globals.get("__file__") or path
+        if not path.startswith(_HIDDEN):
+            frames.append((path, line, each.f_code.co_name, None))
     # Made from plain tuples, it holds no code object and can be pickled.
     return StackSummary.from_list(frames[::-1])
 
@@ -58,6 +71,31 @@ def users_caller(stack: StackSummary) -> FrameSummary | None:
     return next((each for each in theirs if each.filename != "<string>" or each is stack[0]), None)
 
 
+def called(stack: StackSummary) -> list[str]:
+    """The framework's function that the culprit called, such as "torch.cuda.is_available".
+
+    A native function has no frame, so then it is the name of each call on the culprit's line.
+    """
+    frame = culprit(stack)
+    if frame is None:
+        return []
+    for inner in reversed(list(takewhile(lambda each: each is not frame, reversed(stack)))):
+        if module := _framework_module(inner.filename):
+            return [f"{module}.{inner.name}"]
+    return re.findall(r"(\w+)\(", frame.line or "")
+
+
+def is_deferrable(stack: StackSummary) -> bool:
+    """Whether the culprit asked a question that `defer()`, which is still off, would answer."""
+    return any(name in _DEFERRED for name in called(stack)) and not defer.is_on()
+
+
+def needs_defer(stack: StackSummary) -> bool:
+    """Whether the culprit is also in an installed package, which its user cannot edit."""
+    frame = culprit(stack)
+    return frame is not None and is_installed(frame.filename) and is_deferrable(stack)
+
+
 def blame(stack: StackSummary) -> str:
     """The line to change, as `path:line`; if a library's, also the user's that led there."""
     frame = culprit(stack)
@@ -68,18 +106,34 @@ def blame(stack: StackSummary) -> str:
 
 
 def place(frame: FrameSummary) -> str:
-    return f"{frame.filename}:{frame.lineno}" if frame.lineno else frame.filename
+    """As `path:line`, and with the source if there is no file to open, as for a notebook's cell."""
+    where = f"{frame.filename}:{frame.lineno}" if frame.lineno else frame.filename
+    if frame.line and frame.filename != "<string>" and not os.path.exists(frame.filename):
+        return f"{where} (`{plain(frame.line)}`)"
+    return where
+
+
+def is_installed(path: str) -> bool:
+    return any(mark in path for mark in _INSTALLED)
 
 
 def _is_library(path: str) -> bool:
-    return path.startswith(_STANDARD_LIBRARY) or any(mark in path for mark in _INSTALLED)
+    return path.startswith(_STANDARD_LIBRARY) or is_installed(path)
 
 
 def _is_go_between(path: str) -> bool:
-    for mark in _INSTALLED:
-        if mark in path:
-            return path.rpartition(mark)[2].partition(os.sep)[0] in _GO_BETWEENS
-    # A framework can also run from its own checkout.
-    modules = (getattr(sys.modules.get(name), "__file__", None) for name in _GO_BETWEENS)
-    homes = (os.path.dirname(file) for file in modules if file and file.endswith("__init__.py"))
-    return path.startswith((_STANDARD_LIBRARY, *(home + os.sep for home in homes)))
+    return bool(_framework_module(path)) or (_is_library(path) and not is_installed(path))
+
+
+def _framework_module(path: str) -> str | None:
+    """The name of the module in this file, if it is part of a framework or a binding."""
+    inside = [path.rpartition(mark)[2] for mark in _INSTALLED if mark in path]
+    if not inside:  # A framework can also run from its own checkout.
+        for name in _GO_BETWEENS:
+            file = getattr(sys.modules.get(name), "__file__", None) or ""
+            home = file.removesuffix("__init__.py")
+            if home != file and path.startswith(home):
+                inside.append(os.path.join(name, path.removeprefix(home)))
+    parts = os.path.splitext(inside[0])[0].split(os.sep) if inside else [""]
+    is_framework = parts[0] in _GO_BETWEENS and len(parts) > 1
+    return ".".join(parts).removesuffix(".__init__") if is_framework else None

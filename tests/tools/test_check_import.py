@@ -9,10 +9,9 @@ import pytest
 from lazyaccel.testing import assert_import_clean
 from support import acme, native, needs
 from support.running import cli, run
+from support.watching import CU_INIT, SMALL_TORCH
 
 pytestmark = needs.linux  # For the others, see test_platforms.py.
-
-CU_INIT = 'import ctypes\nctypes.CDLL("libcuda.so.1").cuInit(0)\n'
 
 
 @pytest.fixture
@@ -358,8 +357,130 @@ def test_a_thread_that_never_ends_is_no_pass_but_an_idle_executor_is(check):
     assert check(idle)[0] == 0
 
 
-def test_the_fix_for_torchs_question_also_asks_about_torchs_build(check):
-    torch = {"torch/__init__.py": "from . import cuda", "torch/cuda.py": "def is_available():\n"}
-    torch["torch/cuda.py"] += textwrap.indent(CU_INIT, "    ")
-    _, found = check("import torch\ntorch.cuda.is_available()", files=torch)
-    assert 'lazyaccel.device_type() == "cuda"' in found["starts"][0]["advice"]
+def test_a_folder_without_code_never_passes(install):
+    site = install({"bare/guilty.py": CU_INIT})
+    done = cli("check-import", "bare")
+    assert done.returncode == 2
+    assert f"{site}/bare is a folder without __init__.py" in done.stdout
+    assert cli("check-import", "bare.guilty").returncode == 1
+
+
+@pytest.mark.parametrize("name", ["random", "signal", "json"])
+def test_a_module_named_like_one_that_the_child_has_imported(tmp_path, name):
+    (tmp_path / f"{name}.py").write_text(CU_INIT)
+    (tmp_path / "app.py").write_text(f"import {name}")
+    done = cli("check-import", "--json", name, "app", cwd=tmp_path)
+    found = json.loads(done.stdout)["modules"]
+    assert list(map(culprit, found)) == [("cuda", f"{name}.py", 2)] * 2
+
+
+def test_a_module_that_python_would_never_run_never_passes(tmp_path):
+    (tmp_path / "time.py").write_text(CU_INIT)
+    done = cli("check-import", "time", cwd=tmp_path)
+    assert done.returncode == 2
+    assert "time.py did not run" in done.stdout
+
+
+def test_a_module_that_was_imported_before_the_check_runs_again(check):
+    source = f"try:\n{textwrap.indent(CU_INIT, '    ')}except OSError:\n    pass"
+    code, found = check(source, files={"sitecustomize.py": "import subject"})
+    assert code == 1 or "started before the import" in found["problem"]  # beside a real driver
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "os.environ.get(MASK)",
+        "MASK not in os.environ",
+        "dict(os.environ).get(MASK) is None",
+    ],
+)
+def test_a_start_that_depends_on_the_mask(check, condition):
+    source = f"""\
+        import ctypes, os; MASK = "CUDA_VISIBLE_DEVICES"
+        if {condition}: ctypes.CDLL("libcuda.so.1").cuInit(0)
+    """
+    code, found = check(source)
+    assert (code, culprit(found)) == (1, ("cuda", "subject.py", 2))
+
+
+def test_a_clean_import_that_ignores_the_mask_runs_once(check, tmp_path):
+    assert check("print(file=open('runs', 'a'), flush=True)", cwd=tmp_path)[0] == 0
+    assert (tmp_path / "runs").read_text() == "\n"
+
+
+def test_a_start_on_a_thread_that_threading_does_not_know(check):
+    source = """\
+        import _thread, ctypes, time
+        def start(): time.sleep(0.03); ctypes.CDLL("libcuda.so.1").cuInit(0)
+        _thread.start_new_thread(start, ())
+    """
+    code, found = check(source)
+    assert (code, culprit(found)) == (1, ("cuda", "subject.py", 2))
+
+
+def other_lines(found):
+    return [line["line"] for line in found["starts"][0]["other_lines"]]
+
+
+def test_every_line_is_listed_also_behind_a_question_and_after_a_real_start(check):
+    source = """\
+        import torch
+        if torch.cuda.is_available():
+            torch.cuda.init()
+            for _ in range(3): torch.cuda.is_available()
+            if torch.cuda.is_available(): torch.cuda.init()
+    """
+    _, found = check(source, files=SMALL_TORCH)
+    assert (culprit(found), other_lines(found)) == (("cuda", "subject.py", 2), [3, 4, 5])
+    assert found["starts"][0]["cured_by_defer"] is False
+
+
+def test_the_users_own_line_gets_the_replacement_first(check):
+    _, found = check("import torch\ntorch.cuda.is_available()", files=SMALL_TORCH)
+    advice = found["starts"][0]["advice"]
+    assert advice.startswith('Use lazyaccel.current(package="torch") in ("cuda", "rocm"), which')
+    assert "defer() cures this" in advice
+
+
+@pytest.mark.parametrize(
+    ("then", "code", "first"),
+    [
+        ("pass", 0, "lazyaccel.defer() cures this"),
+        ("torch.cuda.init()", 1, "lazyaccel.defer() does not cure this: under it, cuda is started"),
+        ("driver.cuMemGetInfo_v2(0, 0)", 1, "lazyaccel.defer() does not cure this: under it, the"),
+        ("raise KeyError", 2, "Whether lazyaccel.defer() cures this is not known"),
+    ],
+)
+def test_an_installed_package_is_tried_under_defer(check, install, monkeypatch, then, code, first):
+    eager = "import ctypes, torch\ndriver = ctypes.CDLL('libcuda.so.1')\n"
+    site = install({"site-packages/eager.py": f"{eager}if torch.cuda.is_available(): {then}"})
+    monkeypatch.setenv("PYTHONPATH", str(site / "site-packages"), prepend=":")
+    result, found = check("import eager", files=SMALL_TORCH)
+    advice = found["starts"][0]["advice"]
+    assert (result, advice[: len(first)]) == (1, first)
+    assert ("`lazyaccel run`" in advice) is (code == 0)
+    assert check("import eager", "--defer")[0] == code
+
+
+def test_a_refused_call_fails_only_under_defer_and_our_own_probes_never(install):
+    swallows = "import ctypes\nctypes.CDLL('libcuda.so.1').cuDeviceGetAttribute(0, 0, 0)"
+    site = install({"swallows.py": swallows, "asks.py": "import lazyaccel as a; a.fork_hazards()"})
+    assert_import_clean("swallows")
+    assert_import_clean("asks", defer=True)
+    with pytest.raises(AssertionError) as failure:
+        assert_import_clean("swallows", defer=True)
+    assert str(failure.value).splitlines()[:3] == [
+        "swallows: goes wrong under defer()",
+        '  refused  cuDeviceGetAttribute failed with "not initialized" at',
+        f"           {site}/swallows.py:2",
+    ]
+
+
+@pytest.mark.wheels
+def test_bitsandbytes_has_four_lines_and_defer_cures_them():
+    (start,) = json.loads(cli("check-import", "--json", "bitsandbytes").stdout)["modules"][0][
+        "starts"
+    ]
+    assert len([start["culprit"], *start["other_lines"]]) == 4
+    assert start["advice"].startswith("lazyaccel.defer() cures this")

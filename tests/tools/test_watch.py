@@ -1,6 +1,5 @@
 import json
 import os
-import textwrap
 from pathlib import Path
 from traceback import StackSummary
 
@@ -8,59 +7,10 @@ import pytest
 
 from lazyaccel._fork import stacks
 from support import acme, native, needs
-from support.running import PRELUDE, cli, run
+from support.running import run
+from support.watching import Script, injecting_folder, script, working_cuda
 
-HELPERS = """
-import ctypes, lazyaccel
-def origins():
-    return {h.backend: h.origin and h.origin[-1].line for h in lazyaccel.fork_hazards()}
-def error_of(function):
-    try:
-        function()
-    except lazyaccel.LazyAccelError as error:
-        return f"{type(error).__name__}: {error}"
-def c_variable(name):
-    getenv = ctypes.CDLL(None).getenv
-    getenv.restype = ctypes.c_char_p
-    return (getenv(name.encode()) or b"").decode()
-"""
-
-
-class Script:
-    """A program in a file, so that its lines can be named."""
-
-    def __init__(self, path):
-        self.path = path
-
-    def write(self, source):
-        self.path.write_text(PRELUDE + HELPERS + textwrap.dedent(source))
-        return self.path
-
-    def __call__(self, source, **options):
-        done = run(self.write(source), **options)
-        assert (done.returncode, done.stderr) == (0, "")
-        return json.loads(done.stdout)
-
-    def at(self, mark):
-        lines = self.path.read_text().splitlines()
-        (number,) = (n for n, line in enumerate(lines, 1) if line.endswith(f"# {mark}"))
-        return f"{self.path}:{number}"
-
-
-@pytest.fixture
-def script(tmp_path):
-    return Script(tmp_path / "script.py")
-
-
-@pytest.fixture(scope="session")
-def injecting_folder(tmp_path_factory):
-    return native.stand_in(tmp_path_factory, "injecting.c", "libcuda.so.1")
-
-
-@pytest.fixture
-def working_cuda(injecting_folder, monkeypatch):
-    """A driver whose cuInit succeeds, and calls the injection hook."""
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(injecting_folder), prepend=":")
+__all__ = ["injecting_folder", "script", "working_cuda"]  # fixtures
 
 
 @needs.cuda_python
@@ -340,96 +290,14 @@ class TestForbidInit:
         assert context == "KeyError('theirs')"
 
 
-class TestTrace:
-    LATE = """
-        import multiprocessing
-        driver = ctypes.CDLL("libcuda.so.1")
-        os.environ["CUDA_VISIBLE_DEVICES"] = "0"
-        forked(int)
-        driver.cuInit(0)  # start
-        os.environ["CUDA_VISIBLE_DEVICES"] = "0"
-        os.environ["UNRELATED"] = "1"
-        os.environ["CUDA_VISIBLE_DEVICES"] = "1"  # mask
-        del os.environ["CUDA_VISIBLE_DEVICES"]  # unset
-        os.system("true")
-        multiprocessing.get_context("fork").Pool(3).terminate()  # fork
-        sys.exit(7)
-    """
-
-    def test_it_reports_the_start_and_only_what_came_too_late(self, script, real_libcuda):
-        done = cli("trace", "--json", script.write(self.LATE), env={"PYTHONWARNINGS": "ignore"})
-        events = [json.loads(line) for line in done.stderr.splitlines()]
-        assert [(e["event"], e["backend"], "{path}:{line}".format(**e["at"])) for e in events] == [
-            ("start", "cuda", script.at("start")),
-            ("mask", "cuda", script.at("mask")),
-            ("mask", "cuda", script.at("unset")),
-            ("fork", "cuda", script.at("fork")),
-        ]
-        assert (done.returncode, done.stdout) == (7, "")
-
-    def test_in_words(self, script, working_cuda):
-        report = cli("trace", script.write(self.LATE)).stderr
-        assert f"cuda was started at {script.at('start')}\n    driver.cuInit(0)" in report
-        assert f"CUDA_VISIBLE_DEVICES changed at {script.at('mask')} after cuda" in report
-        assert f"forked at {script.at('fork')} after cuda" in report
-
-    def test_the_report_survives_a_killed_program(self, script, pocl):
-        path = script.write("""
-            import pyopencl
-            pyopencl.create_some_context(interactive=False)  # start
-            os.kill(os.getpid(), 9)
-        """)
-        done = cli("trace", path)
-        assert done.returncode == -9
-        assert done.stderr.startswith(f"lazyaccel: opencl was started at {script.at('start')}\n")
-
-    def test_a_start_that_left_only_signs_is_reported_at_the_end(self, script, install):
-        install(acme.FILES)
-        done = cli("trace", script.write("import acme_framework\nacme_framework.start()"))
-        assert done.stderr == "lazyaccel: acme was started (the line is not known)\n"
-
-    PROGRAM = """
-import atexit, multiprocessing, pickle, sys
-def double(x):
-    return 2 * x
-if __name__ == "__main__":
-    print(sys.argv, sys.path[0], __file__, __spec__ and __spec__.name, input())
-    atexit.register(lambda: print(len(pickle.dumps(double))))
-    if "spawn" in sys.argv:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            print(pool.apply(double, (21,)))
-    exec(sys.argv[1])
-"""
-
-    @pytest.mark.parametrize(
-        "words",
-        [
-            ["app/__main__.py", "sys.exit(3)", "spawn", "--json", "-m", "--", "-h"],
-            ["-m", "app", "sys.exit('words')", "--help"],
-            ["app", "pass"],
-            ["app/__main__.py", "raise ValueError('theirs')"],
-            ["-m", "app", "raise BrokenPipeError"],
-            ["-m", "missing"],
-        ],
-        ids=" ".join,
-    )
-    def test_the_program_runs_unchanged(self, tmp_path, words):
-        (tmp_path / "app").mkdir()
-        (tmp_path / "app/__main__.py").write_text(self.PROGRAM)
-        plain = run(*words, cwd=tmp_path, input="typed")
-        traced = cli("trace", *words, cwd=tmp_path, input="typed")
-        assert (traced.returncode, traced.stdout) == (plain.returncode, plain.stdout)
-        assert traced.stderr == plain.stderr + "lazyaccel: no runtime was started in this process\n"
-
-    @pytest.mark.parametrize(("words", "text"), [([], "needs a script"), (["no.py"], "'no.py'")])
-    def test_bad_usage(self, words, text):
-        done = cli("trace", *words)
-        assert done.returncode == 2
-        assert text in done.stderr
-        assert len(done.stderr.splitlines()) == 1
-
-
 SITE, STANDARD = "/env/site-packages", Path(os.__file__).parent
+
+
+def stack_of(frames):
+    rows = (frame.rsplit(" ", 1) for frame in frames)
+    return StackSummary.from_list(
+        [(os.path.normpath(path), n, name, "") for n, (path, name) in enumerate(rows, 1)]
+    )
 
 
 @pytest.mark.parametrize(
@@ -452,8 +320,45 @@ SITE, STANDARD = "/env/site-packages", Path(os.__file__).parent
     ],
 )
 def test_blame_chooses_the_callers_line(frames, expected):
-    rows = (frame.rsplit(" ", 1) for frame in frames)
-    stack = StackSummary.from_list(
-        [(os.path.normpath(path), n, name, "") for n, (path, name) in enumerate(rows, 1)]
-    )
-    assert stacks.blame(stack) == expected.replace("/", os.sep)
+    assert stacks.blame(stack_of(frames)) == expected.replace("/", os.sep)
+
+
+@pytest.mark.wheels
+def test_a_culprit_in_a_notebook_shows_the_cells_line(working_cuda, tmp_path):
+    source = """if True:
+        from jupyter_client.manager import start_new_kernel
+        manager, client = start_new_kernel(startup_timeout=100)
+        try:
+            for cell in (
+                "import ctypes, lazyaccel; lazyaccel.watch()",
+                "driver = ctypes.CDLL('libcuda.so.1')\\ndriver.cuInit(0)",
+                "lazyaccel.require_fork_safe()",
+            ):
+                reply = client.execute(cell, reply=True, timeout=60)
+            print(reply["content"]["evalue"])
+        finally:
+            manager.shutdown_kernel(now=True)
+    """
+    done = run("-c", source, env={"HOME": tmp_path})
+    assert ".py:2 (`driver.cuInit(0)`)\n" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("frames", "expected"),
+    [
+        ([f"{SITE}/lib/a.py <module>", f"{SITE}/torch/cuda/__init__.py is_available"], True),
+        (["/app.py <module>", f"{SITE}/torch/cuda/__init__.py is_available"], False),
+        ([f"{SITE}/lib/a.py <module>", f"{SITE}/torch/cuda/__init__.py init"], False),
+        (
+            [
+                f"{SITE}/lib/a.py <module>",
+                f"{SITE}/torch/cuda/memory.py mem_get_info",
+                f"{SITE}/torch/cuda/__init__.py current_device",
+            ],
+            False,
+        ),
+        ([], False),
+    ],
+)
+def test_only_a_question_in_an_installed_package_needs_defer(frames, expected):
+    assert stacks.needs_defer(stack_of(frames)) is expected

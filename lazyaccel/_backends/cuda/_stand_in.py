@@ -2,10 +2,12 @@
 
 import ctypes
 import struct
+from _thread import get_ident
 from collections.abc import Callable
 from ctypes import c_int, c_void_p
 from typing import Any
 
+from ..._host import on_real_machine
 from ..._records import Device
 from ..._tools.native import elf, stand_ins
 from . import _scan
@@ -17,16 +19,21 @@ _VERSION, _ANY_VERSION = 13020, 99000
 _ERROR_TEXT = ctypes.create_string_buffer(b"not part of lazyaccel's simulated GPU")
 _CAPABILITY, _MEMORY = (9, 0), 80 << 30
 _INT = 0xFFFFFFFF
+_ANSWERS = {
+    "cuDeviceGetCount": (c_int, 1),
+    "cuDeviceGet": (c_int, 0),
+    "cuCtxGetCurrent": (c_void_p, 0),
+}
 
 
-def provide(on_init: Callable[[], None]) -> None:
-    """Load both. `on_init` runs inside every cuInit."""
-    _provide_driver(on_init)
+def provide(on_init: Callable[[], None], on_refusal: Callable[[str], None]) -> None:
+    """Load both. `on_init` runs inside every cuInit, and `on_refusal` in a call that needed one."""
+    _provide_driver(on_init, on_refusal)
     inventory = _scan.from_files()
     _provide_nvml(inventory.devices[0], inventory.driver_version or "")
 
 
-def _provide_driver(on_init: Callable[[], None]) -> None:
+def _provide_driver(on_init: Callable[[], None], on_refusal: Callable[[str], None]) -> None:
     started = runtime_is_asking = False
 
     def init() -> int:
@@ -47,8 +54,18 @@ def _provide_driver(on_init: Callable[[], None]) -> None:
         answer, runtime_is_asking = _ANY_VERSION if runtime_is_asking else _VERSION, False
         return _answer(output, c_int, answer)
 
-    def once_started(output: int, kind: Any, value: int) -> int:
-        return _answer(output, kind, value) if started else _NOT_INITIALIZED
+    def once_started(name: str) -> Callable[[int], int]:
+        def call(output: int) -> int:
+            # Our own signs never see the start. So defer() goes on answering after it, and the
+            # import keeps to the lines that it would run beside a GPU.
+            if get_ident() in on_real_machine:
+                return _NOT_INITIALIZED
+            if started:
+                return _answer(output, *_ANSWERS[name]) if name in _ANSWERS else _NOT_SUPPORTED
+            on_refusal(name)
+            return _NOT_INITIALIZED
+
+        return call
 
     def look_up(name: int, output: int, status: int = 0) -> int:
         elf.store(status, c_int, 0)
@@ -62,12 +79,9 @@ def _provide_driver(on_init: Callable[[], None]) -> None:
         "cuGetProcAddress_v2": lambda name, output, _, __, status: look_up(name, output, status),
         "cuGetErrorName": _describe_error,
         "cuGetErrorString": _describe_error,
-        "cuDeviceGetCount": lambda output: once_started(output, c_int, 1),
-        "cuDeviceGet": lambda output: once_started(output, c_int, 0),
-        "cuCtxGetCurrent": lambda output: once_started(output, c_void_p, 0),
     }
-    other = elf.address_of(lambda: _NOT_SUPPORTED if started else _NOT_INITIALIZED)
-    symbols = {**dict.fromkeys(NAMES, other), **_addresses(functions)}
+    other = elf.address_of(once_started("a function of the driver"))
+    symbols = _addresses({**{name: once_started(name) for name in NAMES}, **functions})
     stand_ins.provide("libcuda", symbols, "cu", other)
 
 

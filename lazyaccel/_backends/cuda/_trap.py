@@ -7,25 +7,23 @@ from ..._tools.native import Slot, elf
 from .._tools import Trap
 
 _INJECTION = "CUDA_INJECTION64_PATH"
-_DEVICE = 'lazyaccel.devices("cuda")[0]'
-_AVAILABLE = 'lazyaccel.is_available("cuda")'
-_COUNT = 'lazyaccel.device_count("cuda")'
+_TORCH = 'package="torch"'
+_DEVICE = f"lazyaccel.devices({_TORCH})[index]"
 
 
 class CudaTrap(Trap):
+    # torch's answers depend on its build, and torch.cuda means ROCm too.
     advice = {
-        "capability": f"{_DEVICE}.capability",
-        "bf16supported": f"{_DEVICE}.capability",
-        "devicename": f"{_DEVICE}.name",
-        "memgetinfo": f"{_DEVICE}.memory",
-        "totalmem": f"{_DEVICE}.memory",
-        "properties": _DEVICE,
-        "drivergetversion": 'lazyaccel.probe("cuda").driver_version',
-        # torch's answer depends on its build too, and is True on ROCm.
-        "torch.cuda.isavailable": 'lazyaccel.device_type() == "cuda"',
-        "isavailable": _AVAILABLE,
-        "devicecount": _COUNT,
-        "devicegetcount": _COUNT,
+        "torch.cuda.is_available": f'lazyaccel.current({_TORCH}) in ("cuda", "rocm")',
+        "torch.cuda.get_device_name": f"{_DEVICE}.name",
+        "torch.cuda.get_device_capability": f"{_DEVICE}.capability (on ROCm, .arch)",
+        "torch.cuda.memory.mem_get_info": "lazyaccel.free_memory()[index] (for the free bytes)",
+        "torch.accelerator.is_available": f"lazyaccel.device_count({_TORCH}) > 0",
+        "torch.accelerator.device_count": f"lazyaccel.device_count({_TORCH})",
+        "cupy.is_available": 'lazyaccel.device_count(package="cupy") > 0',
+        "cupy.cuda.is_available": 'lazyaccel.device_count(package="cupy") > 0',
+        "getDeviceCount": 'lazyaccel.device_count(package="cupy")',
+        "cudaGetDeviceCount": 'lazyaccel.device_count("cuda")',
     }
     _slot: Slot | None = None
 
@@ -42,7 +40,7 @@ class CudaTrap(Trap):
     def stand_in(self) -> None:
         from . import _stand_in
 
-        _stand_in.provide(lambda: self.report(certain=True))
+        _stand_in.provide(lambda: self.report(certain=True), lambda call: self.refused(call))
         # Native code can still open a real driver by its path.
         os.environ.pop(_INJECTION, None)
         with suppress(OSError):

@@ -32,10 +32,6 @@ _INT = 0xFFFFFFFF
 
 
 class OpenCLTrap(Trap):
-    advice = {
-        "getdevice": 'lazyaccel.devices("opencl")',
-        "getplatform": 'lazyaccel.is_available("opencl")',
-    }
     _slot: Slot | None = None
     _has_wrapped = False
 

@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from collections.abc import Container
 from typing import Any
 
 from ..._backends import Backend
@@ -11,12 +12,14 @@ from ..._detect import registry
 from ..._detect.plugins import Guarded
 from ..._detect.queries import probe
 from ..snapshots import simulated_environment
-from ..watch import Line
-from ._findings import Import, ImportCheck, Start
+from ..watch import Line, advise
+from ._findings import Import, ImportCheck, Refusal, Start
 from ._output import Output
 
 _DEFAULT_TIMEOUT = 120.0
 _MESSAGE_LIMIT = 1 << 22
+_MASK = "CUDA_VISIBLE_DEVICES"
+_SEVERITY = ("clean", "unknown", "refused", "started")
 
 
 def check_name(module: str) -> str:
@@ -27,61 +30,124 @@ def check_name(module: str) -> str:
 
 
 def check_import(
-    module: str, *, timeout: float | None = None, from_here: bool = False
+    module: str, *, timeout: float | None = None, from_here: bool = False, defer: bool = False
 ) -> ImportCheck:
     """With `from_here`, the current folder is searched before `sys.path`."""
     check_name(module)
     timeout = _DEFAULT_TIMEOUT if timeout is None else timeout
     if not 0 < timeout < math.inf:
         raise ValueError(f"the timeout must be a positive number of seconds, not {timeout!r}")
-    heard: dict[str, Any] = {"starts": {}}
-    stdout, stderr = Output(), Output()
-    try:
-        with (
-            stdout,
-            stderr,
-            simulated_environment(None, None, {}, {"cuda": 1}) as machine,
-            Child(
-                f"{__package__}._in_child:main",
-                json.dumps([module, from_here]),
-                env={**machine, "PYTHONUNBUFFERED": "1"},  # A crash must not lose its output.
-                stdout=stdout.descriptor,
-                stderr=stderr.descriptor,
-            ) as child,
-        ):
-            _listen(child, heard, timeout)
-    except ChildError as error:
-        heard["failure"] = f"the process {error}"
-    except OSError as error:
-        heard["failure"] = f"the check could not be set up: {error}"
+    first = _Attempt.with_either_mask(module, from_here, defer, timeout)
+    check = first.check
+    if not check.starts:
+        return check
+    # This shows whether defer() is the cure. It also finds the lines after the first, which never
+    # reach the driver because a framework asks it only once.
+    trial = first if defer else _Attempt.with_either_mask(module, from_here, True, timeout)
+    lines = first.lines + trial.lines
+    return check.replace(starts=tuple(_with_trial(s, trial.check, lines) for s in check.starts))
 
-    starts = tuple(map(_as_start, heard["starts"].values()))
-    problem = heard["failure"] or heard.get("doubt")
-    return ImportCheck(
-        module,
-        "started" if starts else "unknown" if problem else "clean",
-        problem,
-        starts,
-        stdout.head,
-        stdout.size,
-        stderr.tail if heard["failure"] else "",
-        _unwatched(heard),
+
+def _with_trial(start: Start, trial: ImportCheck, lines: list[tuple[str, Line]]) -> Start:
+    still = [f"{each.backend} is started at {each.culprit}" for each in trial.starts]
+    still += (f"the driver refuses {each.call} at {each.at}" for each in trial.refusals)
+    cured = False if still else None if trial.problem else True
+    on_defer = {
+        True: "lazyaccel.defer() cures this: under it, the same import started nothing.",
+        False: f"lazyaccel.defer() does not cure this: under it, {next(iter(still), '')}.",
+        None: f"Whether lazyaccel.defer() cures this is not known: under it, {trial.problem}.",
+    }[cured]
+    others = (line for name, line in lines if name == start.backend and line != start.culprit)
+    return start.replace(
+        advice=advise(
+            start.backend, start.culprit.path, start.replacement, on_defer, cures=bool(cured)
+        ),
+        other_lines=tuple(dict.fromkeys(others)),
+        cured_by_defer=cured,
     )
 
 
-def _listen(child: Child, heard: dict[str, Any], timeout: float) -> None:
-    """Each start is sent as it happens, so that a later crash or hang cannot hide it."""
-    deadline = time.monotonic() + timeout
-    while "failure" not in heard:
+class _Attempt:
+    """One import in one child."""
+
+    def __init__(
+        self, module: str, from_here: bool, defer: bool, timeout: float, mask: dict[str, str]
+    ) -> None:
+        #: Each line that started a runtime or, but for defer(), would have; with its backend.
+        self.lines: list[tuple[str, Line]] = []
+        self._starts: dict[str, Start] = {}
+        self._refusals: dict[Refusal, None] = {}
+        heard: dict[str, Any] = {}
+        stdout, stderr = Output(), Output()
         try:
-            message = json.loads(child.receive(_MESSAGE_LIMIT, deadline - time.monotonic()))
-        except ChildError:
-            if time.monotonic() < deadline:
-                raise
-            message = {"failure": f"the import did not finish in {timeout:g} s"}
-        if start := message.pop("start", None):
-            heard["starts"][start["backend"]] = start
-        heard.update(message)
+            with (
+                stdout,
+                stderr,
+                simulated_environment(None, None, mask, {"cuda": 1}) as machine,
+                Child(
+                    f"{__package__}._in_child:main",
+                    json.dumps([module, from_here, defer, _MASK]),
+                    env={**machine, "PYTHONUNBUFFERED": "1"},  # A crash must not lose its output.
+                    stdout=stdout.descriptor,
+                    stderr=stderr.descriptor,
+                ) as child,
+            ):
+                self._listen(child, heard, timeout)
+        except ChildError as error:
+            heard["failure"] = f"the process {error}"
+        except OSError as error:
+            heard["failure"] = f"the check could not be set up: {error}"
+
+        problem = heard["failure"] or heard.get("doubt")
+        self._has_read_mask = "has_read_mask" in heard
+        self.check = ImportCheck(
+            module,
+            "started"
+            if self._starts
+            else "refused"
+            if self._refusals
+            else "unknown"
+            if problem
+            else "clean",
+            problem,
+            tuple(self._starts.values()),
+            stdout.head,
+            stdout.size,
+            stderr.tail if heard["failure"] else "",
+            _unwatched(heard, self._starts),
+            tuple(self._refusals),
+        )
+
+    @classmethod
+    def with_either_mask(
+        cls, module: str, from_here: bool, defer: bool, timeout: float
+    ) -> "_Attempt":
+        """An import that looks at the mask may start a runtime only if it is set, or if not."""
+        masked = cls(module, from_here, defer, timeout, {_MASK: "0"})
+        if masked.check.exit_code(strict=False) == 1 or not masked._has_read_mask:
+            return masked
+        unmasked = cls(module, from_here, defer, timeout, {})
+        return max(masked, unmasked, key=lambda each: _SEVERITY.index(each.check.verdict))
+
+    def _listen(self, child: Child, heard: dict[str, Any], timeout: float) -> None:
+        """Each start is sent as it happens, so that a later crash or hang cannot hide it."""
+        deadline = time.monotonic() + timeout
+        while "failure" not in heard:
+            try:
+                message = json.loads(child.receive(_MESSAGE_LIMIT, deadline - time.monotonic()))
+            except ChildError:
+                if time.monotonic() < deadline:
+                    raise
+                message = {"failure": f"the import did not finish in {timeout:g} s"}
+            if fields := message.get("start"):
+                start = self._starts[fields["backend"]] = _as_start(fields)
+                self.lines += [(start.backend, start.culprit)] * start.certain
+            elif fields := message.get("line"):
+                self.lines.append((fields[0], Line(**fields[1])))
+            elif fields := message.get("refusal"):
+                self._refusals[Refusal(fields["call"], Line(**fields["at"]))] = None
+            else:
+                heard.update(message)
 
 
 def _as_start(fields: dict[str, Any]) -> Start:
@@ -92,12 +158,12 @@ def _as_start(fields: dict[str, Any]) -> Start:
     )
 
 
-def _unwatched(heard: dict[str, Any]) -> dict[str, str]:
+def _unwatched(heard: dict[str, Any], started: Container[str]) -> dict[str, str]:
     if "backends" not in heard:  # The child never got as far as watching.
         return {}
     reasons = {}
     for name in registry.backends():
-        if name in heard["starts"] or name in heard["trapped"]:
+        if name in started or name in heard["trapped"]:
             continue
         if name in heard["trap_failures"]:
             reasons[name] = heard["trap_failures"][name]

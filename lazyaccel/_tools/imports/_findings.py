@@ -24,21 +24,32 @@ class Start(Record):
     calls: tuple[Line, ...]  # from the last import's top level down to the runtime
     native_thread: bool  # The culprit is only the line that was running meanwhile.
     advice: str
+    replacement: str | None = None  # a call that answers the same question
+    other_lines: tuple[Line, ...] = ()  # Each would start it too.
+    cured_by_defer: bool | None = None  # None if the trial could not tell
+
+
+class Refusal(Record):
+    """A call that the driver refused under `defer()`, because nobody had started it."""
+
+    call: str
+    at: Line
 
 
 class ImportCheck(Record):
     """What importing one module does."""
 
     module: str
-    verdict: Literal["clean", "started", "unknown"]
+    verdict: Literal["clean", "started", "refused", "unknown"]
     problem: str | None  # why the import did not finish, or could not be judged
     starts: tuple[Start, ...]
     stdout: str  # its beginning
     stdout_size: int
     stderr: str  # its end, and only if the import did not finish
     unwatched: dict[str, str]  # why not, for each backend whose start could go unseen here
+    refusals: tuple[Refusal, ...] = ()
 
     def exit_code(self, *, strict: bool) -> int:
-        if self.verdict == "started" or (strict and self.stdout_size):
+        if self.verdict in ("started", "refused") or (strict and self.stdout_size):
             return 1
         return 0 if self.verdict == "clean" else 2

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -15,17 +16,19 @@ from traceback import FrameSummary, StackSummary, extract_tb
 
 from ..._child.channel import Channel
 from ..._detect import registry
-from ..._fork import stacks
+from ..._fork import defer, stacks
 from ..._fork.tracker import tracker
-from ..watch import Line, importing as imports_under_way, watcher
-from ._findings import Import, Start
+from ..._host import may_import
+from ..._host.process import Process
+from .. import startup
+from ..watch import Line, importing as imports_under_way, replacement, watcher
+from ._findings import Import, Refusal, Start
 
 _THREAD_GRACE = 0.25  # seconds
-_LATER = "Move the call into a function that runs when the device is first needed"
 
 
 def main(channel: Channel, argument: str) -> None:
-    module, from_here = json.loads(argument)
+    module, from_here, is_deferred, mask = json.loads(argument)
     lock, pid, importing = threading.RLock(), os.getpid(), imports_under_way.current()
 
     def send(**message: object) -> None:
@@ -42,6 +45,13 @@ def main(channel: Channel, argument: str) -> None:
         return
 
     watcher.listeners.append(lambda name: send(start=_describe(name, module, importing)))
+    watcher.repeat_listeners.append(lambda name: send(line=[name, _here(module)]))
+    _on_reading(mask, lambda: send(has_read_mask=True))
+    if is_deferred:
+        defer.listeners.append(lambda: send(line=["cuda", _here(module)]))
+        for trap in watcher.traps.values():
+            trap.refused = lambda call: send(refusal=Refusal(call, _here(module)))
+        defer.defer()
     if from_here:
         sys.path.insert(0, "")
     failure = _import(module)
@@ -59,25 +69,50 @@ def main(channel: Channel, argument: str) -> None:
     os._exit(0)  # A library's destructor would call stand-ins whose interpreter is gone.
 
 
+def _on_reading(variable: str, tell: Callable[[], None]) -> None:
+    """Every look-up in os.environ, and so every copy of it, first encodes the name."""
+    encode = os.environ.encodekey
+
+    def encode_watched(name: str) -> str:
+        if name == variable:
+            os.environ.encodekey = encode
+            tell()
+        return encode(name)
+
+    os.environ.encodekey = encode_watched
+
+
 def _import(module: str) -> str | None:
+    """Returns why the module's code did not run to its end."""
+    package = module.partition(".")[0]
+    startup.unshadow(sys.path)
+    if module in sys.modules and not may_import(module):  # It ran before anyone was watching.
+        startup.forget(package)
     try:
-        import_module(module)
+        spec = getattr(import_module(module), "__spec__", None)
     except BaseException as error:
         what = f"the import raised {type(error).__name__}: {error}"[:2000].removesuffix(": ")
         frames = _from_the_import_on(extract_tb(error.__traceback__))
         frames = [frame for frame in frames if not frame.filename.startswith("<frozen")]
         return f"{what} (at {stacks.place(frames[-1])})" if frames else what
+    origin, folders = (getattr(spec, key, None) for key in ("origin", "submodule_search_locations"))
+    if origin is None and folders:
+        return (
+            f"{next(iter(folders))} is a folder without __init__.py, so importing it runs no "
+            "code: name a module inside it"
+        )
+    if origin in ("built-in", "frozen") and (file := startup.users_file(package, sys.path)):
+        return f"{file} did not run, because Python has a module of that name built in"
     return None
 
 
 def _wait_for_threads() -> None:
-    """An import can leave the start to a thread of its own."""
+    """An import can leave the start to a thread, which `threading` may know nothing of."""
     # What Python does as it exits: it ends idle executors, and waits for all but daemon threads.
     threading._shutdown()  # type: ignore[attr-defined]
     deadline = time.monotonic() + _THREAD_GRACE
-    for thread in threading.enumerate():
-        with suppress(RuntimeError, AssertionError):  # this one, or one that Python did not start
-            thread.join(max(0, deadline - time.monotonic()))
+    while time.monotonic() < deadline and len(list(Process().thread_names())) != 1:
+        time.sleep(0.005)
 
 
 def _flush() -> None:
@@ -106,7 +141,6 @@ def _describe(name: str, module: str, importing: list[ModuleSpec]) -> Start | No
     blamed = stacks.culprit(StackSummary(frames))
     culprit = Line.of(blamed) if blamed else Line(imports[-1].path or module)
     tops = [position for position, frame in enumerate(frames) if frame.name == "<module>"]
-    called = [frame.name for frame in frames[frames.index(blamed) + 1 :]] if blamed else []
     return Start(
         name,
         certain,
@@ -114,8 +148,14 @@ def _describe(name: str, module: str, importing: list[ModuleSpec]) -> Start | No
         imports,
         tuple(map(Line.of, frames[tops[-1] if tops else 0 :])),
         stack is not None and not stack,
-        _advice(name, [culprit.source or "", *called]),
+        "",  # The parent gives it, once it has tried defer().
+        replacement(name, StackSummary(frames)),
     )
+
+
+def _here(module: str) -> Line:
+    blamed = stacks.culprit(StackSummary(_from_the_import_on(stacks.capture())))
+    return Line.of(blamed) if blamed else Line(module)
 
 
 def _from_the_import_on(frames: list[FrameSummary]) -> list[FrameSummary]:
@@ -127,15 +167,3 @@ def _from_the_import_on(frames: list[FrameSummary]) -> list[FrameSummary]:
 def _step(spec: ModuleSpec, frames: list[FrameSummary]) -> Import:
     lines = (f.lineno for f in frames if (f.filename, f.name) == (spec.origin, "<module>"))
     return Import(spec.name, spec.origin, next(lines, None) or None)
-
-
-def _advice(name: str, clues: list[str]) -> str:
-    known = watcher.traps[name].advice if name in watcher.traps else {}
-    for clue in clues:
-        for word, call in known.items():
-            if word in clue.lower().replace("_", ""):
-                return f"Use {call}, which starts nothing."
-    return (
-        f'{_LATER}, or queue it with lazyaccel.on_init("{name}", callback). To ask whether there '
-        f'is a device, use lazyaccel.is_available("{name}").'
-    )

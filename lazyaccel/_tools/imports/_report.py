@@ -6,19 +6,29 @@ from collections.abc import Iterable, Iterator
 from ..watch import Line
 from ._findings import ImportCheck, Start
 
-_QUOTED_LINES = 8
+_QUOTED_LINES, _WIDTH = 8, 88
+_REFUSED = (
+    "The import expects the driver to have started, and may take its error for an answer. Import "
+    "it without defer(), after the fork."
+)
 
 
 def describe(check: ImportCheck, *, strict: bool) -> str:
     started = " and ".join(start.backend for start in check.starts)
     verb = "starts" if any(start.certain for start in check.starts) else "can start"
     headline = {"clean": "clean", "started": f"{verb} {started}", "unknown": "could not tell"}
+    headline["refused"] = "goes wrong under defer()"
     lines = [f"{check.module}: {headline[check.verdict]}"]
     if check.verdict == "clean" and check.stdout_size:
         lines = [f"{check.module}: starts no runtime, but prints"]
     for start in check.starts:
         lines += _start(start)
-    if check.problem and check.starts:
+    for refusal in check.refusals:
+        said = f'{refusal.call} failed with "not initialized" at'
+        lines += _field("refused", [said, *_quoted(refusal.at)])
+    if check.verdict == "refused":
+        lines += _field("fix", textwrap.wrap(_REFUSED, _WIDTH))
+    if check.problem and check.verdict != "unknown":
         lines += _field(
             "after", ["with only a stand-in for the driver,", *check.problem.splitlines()]
         )
@@ -44,7 +54,7 @@ def describe_unwatched(checks: Iterable[ImportCheck]) -> str:
 
 
 def _start(start: Start) -> Iterator[str]:
-    culprit = [str(start.culprit), *filter(None, [start.culprit.source])]
+    culprit = _quoted(start.culprit)
     if start.native_thread:
         culprit.append("(a native thread made the call while this ran)")
     elif start.culprit.line is None:
@@ -61,7 +71,13 @@ def _start(start: Start) -> Iterator[str]:
     if len(start.calls) > 1:
         yield from _field("calls", map(str, start.calls))
     yield from _field("culprit", culprit)
-    yield from _field("fix", textwrap.wrap(start.advice, 88))
+    yield from _field("also", (text for line in start.other_lines for text in _quoted(line)))
+    advice = textwrap.wrap(start.advice, _WIDTH, break_long_words=False, break_on_hyphens=False)
+    yield from _field("fix", advice)
+
+
+def _quoted(line: Line) -> list[str]:
+    return [str(line), *filter(None, [line.source])]
 
 
 def _field(label: str, lines: Iterable[str]) -> Iterator[str]:

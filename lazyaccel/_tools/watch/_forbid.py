@@ -8,7 +8,7 @@ from ..._errors import ForbiddenInitError
 from ..._fork import stacks
 from ..._fork.tracker import tracker
 from ..._records import Sign
-from . import watcher
+from ._watcher import watcher
 
 _PROGRESS = {"uncertain": 1, "failed": 2, "started": 3, "inherited": 3}
 

@@ -13,6 +13,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("modules", nargs="+", metavar="MODULE")
     parser.add_argument("--strict", action="store_true", help="fail on output to stdout too")
     parser.add_argument(
+        "--defer",
+        action="store_true",
+        help="import under lazyaccel.defer(), and fail on a call that needed a started driver too",
+    )
+    parser.add_argument(
         "--timeout", type=float, metavar="SECONDS", help="for each import (default: 120)"
     )
     add_json_option(parser)
@@ -26,7 +31,11 @@ def run(arguments: argparse.Namespace) -> int:
     from_here = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
     checks = []
     for module in list(map(check_name, arguments.modules)):
-        checks.append(check_import(module, timeout=arguments.timeout, from_here=from_here))
+        checks.append(
+            check_import(
+                module, timeout=arguments.timeout, from_here=from_here, defer=arguments.defer
+            )
+        )
         if not arguments.json:
             say(describe(checks[-1], strict=arguments.strict))
     if arguments.json:

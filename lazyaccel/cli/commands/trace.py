@@ -1,6 +1,6 @@
-"""Run a Python program, and report the lines that start a runtime or come too late after one.
+"""Run a program, and report the lines that start a runtime or come too late after one.
 
-The report goes to stderr, and the exit code is the program's.
+Its Python children are traced too. The report goes to stderr, and the exit code is the program's.
 """
 
 from __future__ import annotations
@@ -8,13 +8,15 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+import textwrap
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from .. import _program
 from .._output import add_json_option, say
 
 if TYPE_CHECKING:
-    from ..._tools.trace import Event
+    from ..._tools.trace import Event, Trace
 
 _HEADLINES = {
     "start": "{backend} {was} started{where}",
@@ -24,49 +26,68 @@ _HEADLINES = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--json] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = f"%(prog)s [-h] [--json] {_program.USAGE}"
     add_json_option(parser)
-    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
-    parser.add_argument("program", nargs=argparse.REMAINDER, help="what to run, and its arguments")
+    _program.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..._tools.trace import trace
+    from ..._tools.trace import Trace, end_as
 
-    words = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
-    if not words:
-        raise ValueError("trace needs a script to run, or -m and a module")
+    def on_event(event: Event, is_descendant: bool) -> None:
+        as_json = json.dumps(event, default=vars)
+        _report(as_json if arguments.json else _describe(event, is_descendant))
 
-    def on_event(event: Event) -> None:
-        _report(json.dumps(event, default=vars) if arguments.json else _describe(event))
+    command, trace = _program.command(arguments), Trace(on_event)
+    try:
+        returncode = trace.run(command)
+    except OSError as error:
+        raise ValueError(f"cannot run {command[0]!r}: {error.strerror or error}") from None
+    if not arguments.json:
+        for line in _conclusion(trace):
+            _report(f"lazyaccel: {line}")
+    return end_as(returncode)
 
-    def on_exit(has_started: bool) -> None:
-        if not has_started and not arguments.json:
-            _report("lazyaccel: no runtime was started in this process")
 
-    return trace(
-        words[0], words[1:], is_module=arguments.is_module, on_event=on_event, on_exit=on_exit
-    )
-
-
-def _describe(event: Event) -> str:
+def _describe(event: Event, is_descendant: bool) -> str:
     headline = _HEADLINES[event.event].format(
         backend=event.backend,
         variable=event.variable,
         was="was" if event.certain else "may have been",
         where=f" at {event.at}" if event.at else " (the line is not known)",
     )
-    lines = [f"lazyaccel: {headline}"]
+    lines = [f"lazyaccel: {f'in process {event.pid}, ' * is_descendant}{headline}"]
     if event.at and event.at.source:
         lines.append(f"    {event.at.source}")
     if event.reached_from:
-        lines += [f"  reached from {event.reached_from}", f"    {event.reached_from.source or ''}"]
+        lines.append(f"  reached from {event.reached_from}")
+        if event.reached_from.source:
+            lines.append(f"    {event.reached_from.source}")
+    if event.advice:
+        lines += (f"  {line}" for line in textwrap.wrap(event.advice, 98, break_on_hyphens=False))
     return "\n".join(lines)
 
 
+def _conclusion(trace: Trace) -> list[str]:
+    """What the trace may have missed. Only with nothing to say there is it an all-clear."""
+    lines = [
+        f"not traced, since its flags or variables shut lazyaccel out: {command[:200]}"
+        for command in dict.fromkeys(trace.escaped)
+    ]
+    if trace.left_running:
+        lines.append("the program left processes running, which are traced no further")
+    if trace.has_started:
+        return lines
+    lines += (f"process {pid} ended before it could be checked" for pid in trace.unchecked())
+    if not trace.pids:
+        return [*lines, "no Python process was traced"]
+    count = len(trace.pids)
+    where = "this process" if count == 1 else f"any of the {count} Python processes"
+    return lines or [f"no runtime was started in {where}"]
+
+
 def _report(text: str) -> None:
-    # The program may have redirected sys.stderr, or closed it; neither may change what it does.
-    if sys.__stderr__:
-        with suppress(OSError, ValueError):
-            say(text, sys.__stderr__)
-            sys.__stderr__.flush()
+    if sys.stderr:
+        with suppress(OSError):  # Whoever read it has gone, and the program must go on.
+            say(text, sys.stderr)
+            sys.stderr.flush()

@@ -1,0 +1,126 @@
+"""What runs in each Python of a traced program."""
+
+import atexit
+import os
+import sys
+from traceback import StackSummary
+from typing import Any, NoReturn
+
+from ..._fork import defer, stacks
+from ..._fork.policy import is_lasting_fork
+from ..._fork.tracker import tracker
+from ..._host import after_fork
+from .. import startup
+from ..watch import Line, advise, backends, replacement, watch, watcher
+from . import _journal
+
+# Where the arguments and the variables are, in each audit event that starts a program.
+_STARTS_A_PROGRAM = {"subprocess.Popen": (1, 3), "os.exec": (1, 2), "os.posix_spawn": (1, 2)}
+
+
+def begin(journal: str) -> None:
+    tracer, exit_at_once = _Tracer(journal), os._exit
+    watcher.listeners.append(tracer.started)
+    watch()
+    tracer.begin()
+    after_fork(tracer.begin)
+    sys.addaudithook(tracer.audit)
+    atexit.register(tracer.end)
+
+    def _exit(status: int) -> NoReturn:  # how forked workers end
+        try:
+            tracer.end()
+        finally:
+            exit_at_once(status)
+
+    os._exit = _exit
+
+
+class _Tracer:
+    def __init__(self, journal: str) -> None:
+        self._journal = journal
+        self._told: set[tuple[object, ...]] = set()
+
+    def begin(self) -> None:
+        _journal.write(self._journal, by_signs=list(watcher.by_signs))
+
+    def end(self) -> None:
+        self._catch_up()
+        _journal.write(self._journal, by_signs=[])
+
+    def started(self, name: str) -> None:
+        if watcher.seen[name]:
+            self._tell("start", name, True, tracker.origins.get(name))
+        else:  # It waits for `_catch_up`, since the next call often settles the doubt.
+            _journal.write(self._journal, by_signs=[*watcher.by_signs, name])
+
+    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if is_lasting_fork(event):
+            for name, certain in self._catch_up().items():
+                self._tell("fork", name, certain, stacks.capture())
+        elif event in ("os.putenv", "os.unsetenv"):
+            self._changing(*map(os.fsdecode, arguments))
+        elif event in _STARTS_A_PROGRAM:
+            if event == "os.exec":
+                self._catch_up()
+            self._starting(*(arguments[position] for position in _STARTS_A_PROGRAM[event]))
+
+    def _catch_up(self) -> dict[str, bool]:
+        """Tell of the starts that only left signs. Returns whether each start is certain."""
+        found = {hazard.backend: hazard.certain for hazard in tracker.hazards()}
+        for name, certain in found.items():
+            is_sure = certain or watcher.seen.get(name, False)
+            self._tell("start", name, is_sure, tracker.origins.get(name))
+        return found
+
+    def _changing(self, variable: str, value: str | None = None) -> None:
+        readers = [name for name, backend in backends().items() if variable in backend.masks]
+        if readers and os.environ.get(variable) != value:
+            for name, certain in self._catch_up().items():
+                if name in readers:
+                    self._tell("mask", name, certain, stacks.capture(), variable)
+
+    def _starting(self, words: Any, env: Any) -> None:
+        try:
+            words = words.split() if isinstance(words, str) else list(map(os.fsdecode, words))
+            given = (os.environ if env is None else env).items()
+            if startup.escapes(words, {os.fsdecode(k): os.fsdecode(v) for k, v in given}):
+                _journal.write(self._journal, escaped=" ".join(words))
+        except Exception:  # Bad arguments get Python's own error.
+            return
+
+    def _tell(
+        self,
+        kind: Any,
+        name: str,
+        certain: bool,
+        stack: StackSummary | None,
+        variable: str | None = None,
+    ) -> None:
+        stack = stack or StackSummary()
+        frames = (stacks.culprit(stack), stacks.users_caller(stack))
+        at, reached_from = (None if frame is None else Line.of(frame) for frame in frames)
+        key = (kind, name, certain, at, reached_from, variable)
+        if key not in self._told:  # A pool forks many times from one line.
+            self._told.add(key)
+            advice = _advice(name, at.path, stack) if kind == "start" and at else None
+            _journal.write(self._journal, **vars(_journal.Event(*key, os.getpid(), advice)))
+
+
+def _advice(name: str, path: str, stack: StackSummary) -> str | None:
+    """A program's own use of its device needs none."""
+    instead, cures = replacement(name, stack), stacks.is_deferrable(stack)
+    is_at_import = any(
+        frame.name == "<module>" for frame in stack[1:] if stacks.is_installed(frame.filename)
+    )
+    if not (instead or cures or is_at_import):
+        return None
+    if cures:
+        on_defer = "lazyaccel.defer() answers that call without starting anything."
+    elif defer.is_on():
+        on_defer = "lazyaccel.defer() is on, and does not cure this."
+    else:
+        on_defer = (
+            "lazyaccel.defer() is not known to cure this; `lazyaccel check-import --defer` tries."
+        )
+    return advise(name, path, instead, on_defer, cures=cures)
