@@ -1,12 +1,14 @@
 """The part of a backend's contract that only the tools load."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from .._records import Inventory, Record
+from .._errors import InitError
+from .._records import Build, Device, Inventory, Record
 from ._model import Model
 
 TEXT, NUMBER = (str, type(None)), (int, type(None))  # shapes of a field that may be null
+NOT_LISTED = {"value": {"error": "the snapshot does not hold its runtime's answer"}}
 
 
 class Finding(Record):
@@ -17,6 +19,7 @@ class Finding(Record):
     problem: str
     advice: str
     is_fault: bool = True
+    package: str | None = None  # if it is about one package's build
 
 
 class Report(Protocol):
@@ -60,10 +63,10 @@ class BackendTools(Record):
 
     #: doctor's advice, by a finding's code.
     remedies: Mapping[str, str] = {}
-    #: doctor's other findings, given the unmasked scan and each framework's toolkit version.
-    diagnose: Callable[[Inventory, Mapping[str, str | None]], Iterable[Finding]] | None = None
-    #: Whether all its hardware here, usable or not, is part of the processor.
-    is_integrated: Callable[[], bool] | None = None
+    #: doctor's other findings, given the detailed scan under its masks, and the builds for it.
+    diagnose: Callable[[Inventory, Sequence[Build]], Iterable[Finding]] | None = None
+    #: Whether these devices are part of the processor; given none, all its hardware, usable or not.
+    is_integrated: Callable[..., bool] | None = None
     #: In verify's child: start the runtime, and give each device's name, uuid and pci_address.
     list_devices: Callable[[], list[dict[str, str | None]]] | None = None
     #: In verify's child: use the runtime. True means a use that must break after a bad fork.
@@ -78,12 +81,21 @@ class BackendTools(Record):
     unasked: Mapping[str, Mapping[str, Any]] = {}
     #: For `watch` and check-import.
     trap: type[Trap] | None = None
+    #: For verify: the likely cause of an error from `list_devices`, and its cure; or "".
+    explain: Callable[[InitError], str] | None = None
+    #: For doctor: whether a build has code for a device, or None if that is not known.
+    can_run: Callable[[Build, Device], bool | None] | None = None
+    #: For doctor: what to install in place of a build, so as to run on these devices.
+    suggest_build: Callable[[Inventory, Build], str] | None = None
 
 
-def asked_runtime(gpu: Mapping[str, Any], *keys: str) -> dict[str, Any]:
-    """The `shapes` and `unasked` of a backend that goes through `_asking`."""
-    unasked = {"value": {"error": "the snapshot does not hold its runtime's answer"}}
-    return {
-        "shapes": dict.fromkeys(keys, ({"gpus": [gpu], "mask?": TEXT}, {"error": str})),
-        "unasked": {"answers": dict.fromkeys(keys, unasked)},
-    }
+def torch_from(index: str) -> str:
+    return (
+        f"Install torch from PyTorch's {index} index, as `uv pip install --reinstall torch "
+        f"--torch-backend={index}` does; pytorch.org/get-started has the command for pip."
+    )
+
+
+def listing_of(gpu: Mapping[str, Any]) -> Any:
+    """The shape of an answer to `_asking`."""
+    return {"gpus": [gpu], "mask?": TEXT}, {"error": str}

@@ -5,10 +5,11 @@ import sys
 
 from .._host import files, hints
 from .._host.process import Process
-from .._records import Device, Inventory, Sign
+from .._records import Build, Device, Inventory, Sign
 from . import CATALOGUE, Backend, _signs
 
 _OLDEST_DARWIN = [21, 4]  # macOS 12.3
+_PLUGINS = {"jax": "jax-mps", "tensorflow": "tensorflow-metal"}
 _SHAPES = {"mps.kernel": str, "mps.chip": [(str, type(None)), (int, type(None))]}
 
 
@@ -25,8 +26,7 @@ class Mps(Backend):
             return Inventory("unknown", "only Metal itself can tell whether an Intel Mac has a GPU")
         if "VMAPPLE" in kernel:
             return Inventory("unknown", "in a virtual Mac, Metal may offer a GPU that cannot work")
-        release = kernel.partition("Version ")[2].split(".")[:2]
-        if [files.number(part) or 0 for part in release] < _OLDEST_DARWIN:
+        if _darwin() < _OLDEST_DARWIN:
             return Inventory("no-driver", "MPS needs macOS 12.3 or later")
         name, memory = files.fact("mps.chip", _chip) if details else (None, None)
         return Inventory("available", "", (Device("mps", name=name, memory=memory),))
@@ -47,11 +47,35 @@ class Mps(Backend):
             )
         return None
 
+    def objection(self, inventory: Inventory, build: Build) -> str | None:
+        # Its toolkit is the oldest macOS that it needs. Darwin 22 is macOS 13, and 25 is 26.
+        needed, darwin = files.number((build.toolkit or "").partition(".")[0]), _darwin()[0]
+        macos = darwin - 9 if darwin < 25 else darwin + 1
+        if needed and darwin and macos < needed:
+            return f"needs macOS {needed} or later for the GPU, and this is macOS {macos}"
+        return None
+
     def tools(self) -> "hints.BackendTools":
-        remedies = {
-            "not-built": "Install an arm64 Python, and your framework's arm64 build in it.",
-        }
-        return super().tools().replace(remedies=remedies, model=_model, shapes=_SHAPES)
+        remedies = {"no-driver": "Upgrade macOS."}
+        return (
+            super()
+            .tools()
+            .replace(remedies=remedies, suggest_build=_suggest_build, model=_model, shapes=_SHAPES)
+        )
+
+
+def _suggest_build(inventory: Inventory, build: Build) -> str:
+    if build.toolkit:
+        newest = "2.8" if _darwin()[0] >= 22 else "2.5"
+        return f'Upgrade macOS, or run `pip install "{build.package}=={newest}.*"`.'
+    if plugin := _PLUGINS.get(build.package):
+        return f"Run `pip install {plugin}`, in an arm64 Python."
+    return f"Install an arm64 Python, and the arm64 build of {build.package} in it."
+
+
+def _darwin() -> list[int]:
+    release = files.fact("mps.kernel", _kernel).partition("Version ")[2].split(".")[:2]
+    return [files.number(part) or 0 for part in release]
 
 
 def _has_had_threads(process: Process) -> bool:

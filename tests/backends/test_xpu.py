@@ -223,3 +223,14 @@ def test_a_render_node_alone_is_no_sign_and_the_driver_alone_cannot_tell(stand_i
         show([drawing, [(each.backend, each.certain) for each in lazyaccel.fork_hazards()]])
     """
     assert shown(code) == [[], [["xpu", False]]]
+
+
+def test_doctor_finds_that_the_real_loader_has_no_driver(stand_in_driver, install):
+    install({"torch/__init__.py": "", "torch/version.py": "xpu = '20250101'"})
+    code = """
+        from lazyaccel._tools.doctor import findings
+        show([each.problem for each in findings() if each.code == "library-missing"])
+    """
+    assert shown(code) == []
+    (problem,) = shown(code, env={"LD_LIBRARY_PATH": ""})
+    assert "libze_intel_gpu.so.1" in problem

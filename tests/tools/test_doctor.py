@@ -34,13 +34,14 @@ def lazyaccel_alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
     source = Path(lazyaccel.__file__).parent
     shutil.copytree(source, folder / "lazyaccel", copy_function=shutil.copy)  # Wine has no copy2.
+    shutil.copy(importlib.util.find_spec("pynvml").origin, folder)
     compileall.compile_dir(folder, quiet=1)
     return folder
 
 
 @pytest.fixture(autouse=True)
 def _only_what_is_installed_here(install, machine, lazyaccel_alone, monkeypatch):
-    """Children run with -S, and so see no package but lazyaccel and what a test installs."""
+    """Children run with -S, and so see no package but lazyaccel, pynvml and what a test installs."""
     monkeypatch.setenv("PYTHONPATH", f"{install({})}{os.pathsep}{lazyaccel_alone}")
     monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
 
@@ -120,7 +121,7 @@ def test_a_healthy_machine(healthy, install):
     install(torch_for(cuda="13.0"))
     done = cli("doctor")
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout == "No fault. This process would use cuda, with 4 devices.\n"
+    assert done.stdout.startswith("No fault. This process would use cuda, with 4 devices.\n  Che")
 
 
 def test_no_accelerator_is_no_fault(install):
@@ -179,15 +180,16 @@ def test_a_rocm_build_beside_both_vendors_gpus(healthy, install):
 
 
 @pytest.mark.parametrize("denied", [(), ("dev/kfd",)], ids=["usable", "denied"])
-def test_an_integrated_gpu_is_excused_only_beside_a_working_one(healthy, install, denied):
+def test_an_integrated_gpu_that_is_wanted_by_nobody_is_excused(healthy, install, denied):
     add_amd_gpu(healthy, integrated=True)
     healthy.deny(*denied)
     install(torch_for(cuda="13.0"))
     report = Report()
     assert report.faults == []
     assert "integrated GPU beside a working one" in report.text
-    healthy.deny("dev/nvidiactl")
-    assert "rocm" in {f["backend"] for f in Report().json["findings"] if f["is_fault"]}
+    install(torch_for(hip="6.4"))
+    faults = {f["backend"] for f in Report().json["findings"] if f["is_fault"]}
+    assert ("rocm" in faults) == bool(denied)
 
 
 def test_a_discrete_gpu_beside_a_working_one_is_not_excused(healthy, install):
@@ -310,8 +312,7 @@ def test_a_jetsons_module_version_is_no_branch(
     ids=["healthy", "too new", "a Linux driver's libcuda"],
 )
 def test_wsl(machine, libcuda, install, stand_in_nvml, release, toolkit, faults):
-    pynvml = Path(importlib.util.find_spec("pynvml").origin)
-    install(torch_for(cuda=toolkit) | {"pynvml.py": pynvml.read_bytes()})
+    install(torch_for(cuda=toolkit))
     machine.write("dev/dxg")
     libcuda(release, 12060)
     report = Report(STAND_IN_NVML_VERSION="560.94", **nvml.reporting(nvml.gpu(0, minor=-1)))

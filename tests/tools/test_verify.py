@@ -7,9 +7,10 @@ import pytest
 from lazyaccel._records import Device, Inventory
 from lazyaccel._tools.verify import Check, overall
 from lazyaccel._tools.verify._compare import Outcome, compare_devices, compare_fork
-from support import libraries
+from support import libraries, needs
 from support.machine import gpu_address
 from support.running import cli
+from support.vendors import ascends
 
 pytestmark = pytest.mark.slow
 
@@ -184,3 +185,97 @@ def test_identity_rests_on_what_both_sides_know(ours, theirs, identity):
 )
 def test_how_a_verdict_is_judged(verdict, child, result):
     assert compare_fork("rocm", "fork-started", verdict, Outcome("worked"), child).result == result
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        (100, "RmInitAdapter"),
+        (802, "nvidia-fabricmanager"),
+        (803, "does not match the kernel module"),
+        (804, "only a data-centre GPU"),
+        (999, "rmmod nvidia_uvm"),
+        (777, "dmesg"),
+    ],
+)
+def test_a_refusal_is_explained_and_is_no_bug_to_report(two_gpus, code, words):
+    done = cli("verify", "cuda", env={"STAND_IN_CUDA_RESULT": code})
+    assert (done.returncode, words in " ".join(done.stdout.split())) == (1, True)
+    assert done.stdout.endswith("An accelerator cannot be used.\n")
+
+
+# --package torch
+
+# The real torch computes on the CPU, which this backend offers as its device.
+PLUGIN = """
+from lazyaccel import Backend, Device, Inventory
+class Acme(Backend):
+    name, device_type, packages = "acme", "cpu", {"torch": "torch"}
+    def scan(self, details):
+        return Inventory("available", "", (Device("acme", name="Anvil"),))
+BACKEND = Acme()
+"""
+# A torch for Ascend, whose tensors fail as the mask's device is told to.
+BRIDGE = """
+import os, torch
+device = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+class npu:
+    device_count = lambda: 4
+class Tensor:
+    cpu = __matmul__ = __add__ = lambda self, *other: self
+    def to(self, where):
+        assert where == "npu:0"
+        if device == "1": raise RuntimeError("no kernel image\\nand a page of hints")
+        if device == "2": os.abort()
+        return self
+    def tolist(self):
+        return [[8, 11], [16, 0 if device == "3" else 23]]
+torch.npu, torch.tensor = npu, lambda rows: Tensor()
+"""
+
+
+def test_the_real_torch_computes(torch, machine, install):
+    install({"lazyaccel_plugins/acme.py": PLUGIN})
+    code, results, details = verify("--package", "torch")
+    assert (code, results) == (0, {"torch-count": "agrees", "kernel-0": "agrees"})
+    assert details["kernel-0"] == "torch computed on device 0 (Anvil)"
+
+
+@needs.posix
+def test_each_device_has_a_child_and_a_verdict_of_its_own(machine, install):
+    ascends(machine)
+    install({"torch/__init__.py": "", "torch_npu/__init__.py": BRIDGE})
+    code, results, details = verify("--package", "torch")
+    assert (code, list(results.values())) == (1, ["agrees"] * 2 + ["differs"] * 3)
+    assert details["kernel-1"].endswith("RuntimeError: no kernel image")
+    assert details["kernel-2"].endswith("SIGABRT")
+    assert "should be [[8, 11], [16, 23]]" in details["kernel-3"]
+
+
+def test_a_torch_that_was_not_built_for_the_hardware_proves_nothing(machine, install):
+    ascends(machine)
+    install({"torch/__init__.py": ""})
+    assert verify("--package", "torch")[:2] == (2, {"kernel": "unknown"})
+
+
+def test_torch_must_be_installed(machine, install):
+    install({"sitecustomize.py": "import sys; sys.modules['torch'] = None"})
+    done = cli("verify", "--package", "torch")
+    assert (done.returncode, "torch is not installed" in done.stderr) == (2, True)
+
+
+@pytest.mark.wheels
+@pytest.mark.parametrize("real_libcuda", ["13.2.0"], indirect=True)
+def test_torchs_cuda_wheel_where_the_driver_finds_no_gpu(machine, real_libcuda):
+    machine.nvidia(1)
+    code, results, details = verify("--package", "torch")
+    assert (code, results["torch-count"], results["kernel"]) == (1, "differs", "unknown")
+    assert "torch fails: RuntimeError: No CUDA GPUs are available" in details["torch-count"]
+
+
+@pytest.mark.gpu
+@pytest.mark.wheels
+def test_torch_on_a_real_gpu():
+    code, results, details = verify("--package", "torch")
+    assert (code, results["torch-count"], results["kernel-0"]) == (0, "agrees", "agrees"), details
+    assert cli("doctor").returncode == 0

@@ -41,6 +41,12 @@ class Libcuda(Record):
         return suffix if (major(suffix) or 0) >= min(FIRST_BRANCH.values()) else None
 
 
+class CuInitError(InitError):
+    def __init__(self, code: int) -> None:
+        super().__init__(f"cuInit failed with error {code}")
+        self.code = code
+
+
 @once
 def find() -> Libcuda:
     loaded = Process().libraries(*_STEMS)  # One that is here already wins over any search.
@@ -55,13 +61,18 @@ def find() -> Libcuda:
         return Libcuda("unknown", "the child's answer makes no sense")
 
 
+def newest_cuda(inventory: Inventory) -> str | None:
+    """The newest CUDA that can run here, such as "12.4" or "12.x"; None if nothing says."""
+    library = find()
+    if library.cuda_version and not mismatch(library, inventory):
+        return library.cuda_version
+    return _cuda_of_branch(major(inventory.driver_version))
+
+
 def too_new(inventory: Inventory, toolkit: str) -> str | None:
     """Why a build for this CUDA version cannot run here; None if it can, or nothing says."""
-    needed, library = major(toolkit) or 0, find()
-    runs: str | None = library.cuda_version
-    if not runs or mismatch(library, inventory):
-        runs = _cuda_of_branch(major(inventory.driver_version))
-    if runs is None or (major(runs) or 0) >= needed:
+    runs = newest_cuda(inventory)
+    if runs is None or (major(runs) or 0) >= (major(toolkit) or 0):
         return None
     version = inventory.driver_version
     driver = f"driver {version}" if version and not is_jetson() else "the driver"
@@ -75,14 +86,23 @@ def mismatch(library: Libcuda, inventory: Inventory) -> str | None:
         return None
     if _numbers(ours) < _numbers(kernel):
         return "it is older than the module"
-    for name in filter(None, (device.name for device in inventory.devices)):
-        if any(brand in name for brand in _WITHOUT_FORWARD_COMPATIBILITY):
-            return f"the {name} has no forward compatibility"
+    if name := _consumer_gpu(inventory):
+        return f"the {name} has no forward compatibility"
     if library.branches and major(kernel) not in library.branches:
         return f"it accepts only the branches {', '.join(map(str, library.branches))}"
     if not library.branches and major(ours) == major(kernel) and "compat" not in library.path:
         return "the driver was upgraded, and the old module is still loaded"
     return None
+
+
+def is_forward_compatible(inventory: Inventory) -> bool:
+    """Whether a newer libcuda might run over this kernel module."""
+    return files.platform() == "linux" and not (is_wsl() or is_jetson() or _consumer_gpu(inventory))
+
+
+def _consumer_gpu(inventory: Inventory) -> str | None:
+    names = filter(None, (device.name for device in inventory.devices))
+    return next((n for n in names if any(b in n for b in _WITHOUT_FORWARD_COMPATIBILITY)), None)
 
 
 def is_jetson() -> bool:
@@ -130,11 +150,17 @@ def examine() -> dict[str, Any]:
 
 def start_and_list() -> list[dict[str, str | None]]:
     """The driver's devices, as `BackendTools.list_devices`. It runs only in a disposable child."""
+    import ctypes
+
     from . import _in_child
 
     library = examine()
     if library["state"] == "stub":
         raise LazyAccelError(f"{library['path']} is the toolkit's stub, and no driver")
+    if code := ctypes.CDLL(SONAME).cuInit(0):
+        if _in_child.reached_past_the_root():
+            raise LazyAccelError("the driver here is the host's, not that of LAZYACCEL_ROOT")
+        raise CuInitError(code)
     try:
         return _in_child.ask_driver()
     except RuntimeError as error:

@@ -1,7 +1,7 @@
 """AMD GPUs."""
 
 from ..._host import files, hints
-from ..._records import Device, Inventory, Sign
+from ..._records import Build, Device, Inventory, Sign
 from .. import Backend, _masks, _missing
 from . import _mask, _scan
 
@@ -42,6 +42,16 @@ class Rocm(Backend):
         from . import _hip, _runtime
 
         (_hip if files.platform() == "win32" else _runtime).start()
+
+    def objection(self, inventory: Inventory, build: Build) -> str | None:
+        from ._code import no_code
+
+        return no_code(build, inventory.visible or inventory.devices)
+
+    def properties(self, devices: tuple[Device, ...]) -> "tuple[hints.Any, ...] | None":
+        from ._properties import properties
+
+        return properties(devices)
 
     def tools(self) -> "hints.BackendTools":
         from ._tools import TOOLS

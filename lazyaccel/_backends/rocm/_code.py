@@ -1,6 +1,6 @@
 """Which AMD GPUs can run which device code."""
 
-from _collections_abc import Iterable
+from ..._records import Build, Device
 
 # Each generic target, with the beginnings of the architectures that it runs on.
 # Source: "AMDGPU Generic Processors" in LLVM's AMDGPUUsage.
@@ -14,9 +14,19 @@ _GENERIC = {
 }
 
 
-def can_run(arch: str | None, archs: Iterable[str] | None) -> bool:
-    """False only if it is known that none of `archs` runs on a GPU that claims to be `arch`."""
-    return not arch or not archs or any(_runs(code.partition(":")[0], arch) for code in archs)
+def can_run(build: Build, device: Device) -> bool | None:
+    """Whether a build has code for what a GPU claims to be, or None if that is not known."""
+    if not (device.arch and build.archs):
+        return None
+    return any(_runs(code.partition(":")[0], device.arch) for code in build.archs)
+
+
+def no_code(build: Build, devices: tuple[Device, ...]) -> str | None:
+    if not devices or any(can_run(build, device) is not False for device in devices):
+        return None
+    names = (f"{each.arch} ({each.name})" if each.name else str(each.arch) for each in devices)
+    gpus = " or ".join(dict.fromkeys(names))
+    return f"has no code for {gpus}: it was built for {', '.join(build.archs or ())}"
 
 
 def _runs(code: str, arch: str) -> bool:

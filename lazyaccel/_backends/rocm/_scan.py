@@ -40,8 +40,10 @@ def is_apu(model: str | None) -> bool:
     return (model or "").startswith(_APUS)
 
 
-def has_only_apus() -> bool:
-    """Whether every AMD GPU is part of the processor, even where none can be used."""
+def has_only_apus(*devices: Device) -> bool:
+    """Whether these GPUs are part of the processor; by default all, even where none can be used."""
+    if devices:
+        return all(is_apu(device.arch) for device in devices)
     if gpus := _gpu_nodes()[0]:
         return all(is_apu(_describe(fields).arch) for fields in gpus.values())
     # An APU shares its PCI slot with the processor's own functions, such as its USB controllers.

@@ -4,9 +4,10 @@ from uuid import NAMESPACE_OID, uuid5
 
 from ..._host import files
 from .._model import Model
-from .._tools import NUMBER, TEXT, BackendTools, asked_runtime
-from . import _asked, _hip, _runtime, _scan
+from .._tools import NOT_LISTED, NUMBER, TEXT, BackendTools, listing_of
+from . import _advice, _asked, _code, _hip, _properties, _runtime, _scan
 
+_KEYS = (_asked.ANSWER, _asked.MASKED_ANSWER)
 _GPU = {**dict.fromkeys(("name", "uuid", "pci_address", "arch"), TEXT), "memory": NUMBER}
 
 
@@ -20,6 +21,7 @@ def _model(model: Model, count: int) -> None:
     model.files["usr/share/libdrm/amdgpu.ids"] = "1.0.0\n74A1,\t00,\tAMD Instinct MI300X\n"
     for cpu in (0, 1):
         model.write(f"{nodes}/{cpu}", gpu_id=0, properties="cpu_cores_count 48\nsimd_count 0")
+    gpus = []
     for number, address in enumerate(
         model.cards(count, 0x1002, 0x74A1, model.ACCELERATOR, "amdgpu")
     ):
@@ -40,19 +42,21 @@ def _model(model: Model, count: int) -> None:
             properties="\n".join(f"{key} {value}" for key, value in properties.items()),
         )
         model.write(f"{node}/mem_banks/0", properties=f"heap_type 1\nsize_in_bytes {192 << 30}")
+        gpus.append((address, properties["unique_id"]))
+    model.answer(_properties.ANSWER, _properties.modelled(gpus))
 
 
 TOOLS = BackendTools(
-    remedies={
-        "no-driver": "Install the amdgpu driver that comes with ROCm, and reboot.",
-        "container": "Start the container with `--device /dev/kfd --device /dev/dri`.",
-        "permission": "Run `sudo usermod -aG render,video $USER`, and log in again.",
-        "not-built": "Install the ROCm build of your framework: for torch, one marked +rocm.",
-    },
+    remedies=_advice.REMEDIES,
+    diagnose=_advice.diagnose,
+    explain=_advice.explain,
+    can_run=_code.can_run,
+    suggest_build=_advice.suggest_build,
     is_integrated=_scan.has_only_apus,
     list_devices=_list_devices,
     use_runtime=_runtime.create_queue,
     model=_model,
     inert_settings=(_scan.OVERRIDE, _scan.DXG_DETECTION),
-    **asked_runtime(_GPU, _asked.ANSWER, _asked.MASKED_ANSWER),
+    shapes={_properties.ANSWER: _properties.SHAPE, **dict.fromkeys(_KEYS, listing_of(_GPU))},
+    unasked={"answers": dict.fromkeys(_KEYS, NOT_LISTED)},
 )

@@ -42,7 +42,10 @@ def parse_affinity(mask: str, tiles: Sequence[int], is_flat: bool) -> Parsed:
         elif within and not 0 <= within[0] < tiles[position]:
             problem = problem or f"{entry!r} names no tile"
         else:
-            chosen.setdefault(position, []).append(entry.strip(_masks.SPACE))
+            read = ".".join(map(str, (position, *within)))
+            chosen.setdefault(position, []).append(read)
+            if any(_masks.strtol(part)[1].strip(_masks.SPACE) for part in entry.split(".")):
+                problem = problem or f"the driver reads {entry!r} as {read}"
     return Parsed({position: ",".join(chosen[position]) for position in sorted(chosen)}, problem)
 
 

@@ -1,8 +1,8 @@
 """What the tools know of Intel's GPUs."""
 
 from .._model import Model
-from .._tools import TEXT, BackendTools, asked_runtime
-from . import _asked, _runtime, _scan
+from .._tools import NOT_LISTED, TEXT, BackendTools, listing_of
+from . import _advice, _asked, _runtime, _scan
 
 _GPU = {"name": TEXT, "pci_address": TEXT, "model": int, "is_discrete": bool}
 
@@ -13,16 +13,15 @@ def _model(model: Model, count: int) -> None:
 
 
 TOOLS = BackendTools(
-    remedies={
-        "no-driver": "Install a kernel whose i915 or xe driver knows this GPU, and reboot.",
-        "container": "Start the container with `--device /dev/dri`.",
-        "permission": "Run `sudo usermod -aG render $USER`, and log in again.",
-        "not-built": "Install the Intel GPU build of your framework: for torch, one marked +xpu.",
-    },
+    remedies=_advice.REMEDIES,
+    diagnose=_advice.diagnose,
+    explain=_advice.explain,
+    suggest_build=_advice.suggest_build,
     is_integrated=_scan.has_only_integrated,
     list_devices=_runtime.list_devices,
     use_runtime=_runtime.allocate,
     model=_model,
     inert_settings=(_scan.HIERARCHY, _scan.ORDER),
-    **asked_runtime(_GPU, _asked.ANSWER),
+    shapes={_asked.ANSWER: listing_of(_GPU), _advice.LIBRARIES: [str]},
+    unasked={"answers": {_asked.ANSWER: NOT_LISTED, _advice.LIBRARIES: {"value": []}}},
 )

@@ -22,7 +22,7 @@ def findings() -> tuple[Finding, ...]:
     except OSError as error:
         raise LazyAccelError(f"the machine could not be read: {error}") from error
     has_working = any(_works(name, found) for name, found in by_backend.items())
-    found = [_excused(finding, has_working) for of_one in by_backend.values() for finding in of_one]
+    found = [each for of_one in by_backend.values() for each in _excused(of_one, has_working)]
     if any(registry.inventory(name, masked=False).devices for name in _accelerators()):
         # Windows and WSL2 leave every other vendor in doubt, which matters only to its own builds.
         found = [f for f in found if f.code != "unknown" or _is_wanted(str(f.backend))]
@@ -35,14 +35,39 @@ def summary(found: Sequence[Finding]) -> str:
     if faults := sum(finding.is_fault for finding in found):
         return f"Found {counted(faults, 'fault')}."
     present = [name for name in _accelerators() if registry.inventory(name).visible]
+    in_doubt = dict.fromkeys(str(f.backend) for f in found if f.code == "unknown")
     if chosen := current():
         seen = counted(device_count(chosen), "device")
-        return f"No fault. This process would use {chosen}, with {seen}."
+        return f"No fault. This process would use {chosen}, with {seen}.\n{_checked(chosen)}"
     if os.environ.get(OVERRIDE_VARIABLE):
         return "No fault. This process would use the CPU."
     if present:
-        return f"No fault. {' and '.join(present)} can be used once a framework is installed."
+        return (
+            f"No fault. {' and '.join(present)} can be used once a framework for it is installed."
+            f"\n{_checked(present[0])}"
+        )
+    if in_doubt:
+        return (
+            f"No fault was found, but it is not known whether {' or '.join(in_doubt)} can be used."
+        )
+    if any(finding.backend in _accelerators() and finding.code != "plugin" for finding in found):
+        return "No fault. This process would use the CPU."
     return "No fault. No accelerator was found."
+
+
+def _checked(name: str) -> str:
+    """What "No fault" rests on."""
+    built = _frameworks.builds_for(name, registry.inventory(name))
+    has_archs = any(device.arch for device in registry.inventory(name, masked=False).devices)
+    by_code = [build.package for build in built if build.archs and has_archs]
+    by_label = [build.package for build in built if build.package not in by_code]
+    parts = ["the driver, the permissions and the masks"]
+    if by_code:
+        parts.append(f"the device code in {', '.join(by_code)}")
+    if by_label:
+        parts.append(f"the build, but not the device code, of {', '.join(by_label)}")
+    option = " --package torch" * ("torch" in by_code + by_label)
+    return f"Checked: {'; '.join(parts)}. `lazyaccel verify{option}` tries it for real."
 
 
 def _accelerators() -> list[str]:
@@ -51,18 +76,18 @@ def _accelerators() -> list[str]:
 
 
 def _examine(name: str) -> Iterator[Finding]:
-    backend, hardware = registry.get(name), registry.inventory(name, masked=False)
-    if hardware.state == "absent":
-        return
+    backend = registry.get(name)
+    # The details come first, since they can show that a device is of no use.
+    found = registry.inventory(name, details=not backend.last_resort)
+    hardware, built = registry.inventory(name, masked=False), _frameworks.builds_for(name, found)
     diagnose = backend.tools().diagnose
-    own = list(diagnose(hardware, _frameworks.toolkits(name))) if diagnose else []
+    own = list(diagnose(found, built)) if diagnose else []
     if hardware.state == "available":
-        yield from _states.of_masks(backend, registry.inventory(name))
-    elif not own:
-        yield _states.of_hardware(backend, hardware)
-    yield from own
-    if hardware.state not in ("unknown", "broken") and not backend.last_resort:
-        yield from _frameworks.not_built_for(backend)
+        yield from _states.of_masks(backend, found)
+    elif hardware.state != "absent" and not own:
+        yield _states.of_hardware(backend, hardware, bool(built))
+    yield from (finding for finding in own if finding.package is None)
+    yield from _frameworks.examine(backend, found, built, [f for f in own if f.package])
 
 
 def _is_wanted(name: str) -> bool:
@@ -74,13 +99,18 @@ def _works(name: str, found: Sequence[Finding]) -> bool:
     return is_usable and not any(finding.is_fault for finding in found)
 
 
-def _excused(finding: Finding, has_working: bool) -> Finding:
-    backend = registry.get(str(finding.backend))
-    is_integrated = backend.tools().is_integrated
-    if finding.is_fault and has_working and is_integrated and is_integrated():
-        advice = f"It is an integrated GPU beside a working one. To use it too: {finding.advice}"
-        return finding.replace(advice=advice, is_fault=False)
-    return finding.replace(is_fault=False) if backend.last_resort else finding
+def _excused(of_one: Sequence[Finding], has_working: bool) -> Iterator[Finding]:
+    """One backend's findings, as notes if nobody seems to want its devices."""
+    is_unwanted = any(finding.code == "not-built" and finding.is_fault for finding in of_one)
+    for finding in of_one:
+        backend = registry.get(str(finding.backend))
+        is_integrated = backend.tools().is_integrated
+        if finding.is_fault and (has_working or is_unwanted) and is_integrated and is_integrated():
+            why = " beside a working one" if has_working else ", so that may be as meant"
+            advice = f"It is an integrated GPU{why}. To use it: {finding.advice}"
+            yield finding.replace(advice=advice, is_fault=False)
+        else:
+            yield finding.replace(is_fault=False) if backend.last_resort else finding
 
 
 def _surroundings() -> Iterator[Finding]:

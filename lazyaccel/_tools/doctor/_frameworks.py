@@ -1,40 +1,101 @@
-"""What the installed frameworks' builds mean for hardware that is here."""
+"""What the installed packages' builds mean for hardware that is here."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 
 from ..._backends import Backend
 from ..._backends._tools import Finding
-from ..._detect import builds, choice, registry
+from ..._detect import builds, choice, device_code, registry
+from ..._host import packages
+from ..._records import Build, Inventory
 
 
-def toolkits(name: str) -> dict[str, str | None]:
-    """The frameworks built for a backend, each with its toolkit version where it is known."""
-    return {
-        package: builds.toolkit(name, package)
-        for package in choice.built_by(name)
-        if package not in builds.BINDINGS
-    }
+def builds_for(name: str, found: Inventory) -> list[Build]:
+    """The frameworks' builds for a backend, and if it has devices, the other packages'."""
+    frameworks = [package for package in choice.built_by(name) if package not in builds.BINDINGS]
+    has_extensions = found.devices and not registry.get(name).last_resort
+    extensions = device_code.extensions() if has_extensions else ()
+    built = (*frameworks, *(package for package in extensions if choice.is_built(name, package)))
+    return [builds.describe(name, package) for package in built]
 
 
-def not_built_for(backend: Backend) -> Iterator[Finding]:
-    """A fault if no framework can use this hardware; a note for those that cannot, if one can."""
-    name, able = backend.name, toolkits(backend.name)
-    others = [package for package in _installed() if package not in able]
-    if able:  # Then only a wheel that has a counterpart for this backend is worth a word.
-        others = [package for package in others if name in builds.possible_backends(package)]
+def is_framework(package: str) -> bool:
+    return package in choice.known_packages()
+
+
+def examine(
+    backend: Backend, found: Inventory, built: Sequence[Build], own: Sequence[Finding]
+) -> Iterator[Finding]:
+    """The findings about packages. `own` are those that the backend has made itself."""
+    about = list(own)
+    if found.state == "available":
+        for build in built:
+            about += _misses(backend, found, build, any(f.package == build.package for f in own))
+    unable = {finding.package for finding in about if finding.is_fault}
+    able = [build.package for build in built if build.package not in unable]
+    for finding in about:
+        # Many an environment holds a second framework that nobody runs, or that only logs.
+        is_spare = finding.code != "no-code" and any(map(is_framework, able))
+        is_note = is_spare or not is_framework(str(finding.package))
+        yield finding.replace(is_fault=False) if is_note else finding
+    if not backend.last_resort and (found.devices or found.state in ("no-driver", "denied")):
+        yield from _not_built(backend, found, [build.package for build in built], able)
+
+
+def _misses(backend: Backend, found: Inventory, build: Build, is_told: bool) -> Iterator[Finding]:
+    package, tools = build.package, backend.tools()
+    can_run = tools.can_run or (lambda build, device: None)
+    devices = found.devices
+    if len(found.visible) == len(devices) and not any(device.arch for device in devices):
+        # Their order is not known, but they are all visible.
+        devices = registry.inventory(backend.name, details=True, masked=False).devices
+    missed = [
+        position
+        for position, device in enumerate(devices)
+        if found.devices[position].index is not None and can_run(build, device) is False
+    ]
+    if missed:
+        problem = backend.objection(found.replace(devices=devices).showing(missed), build)
+        advice = _suggest(backend, found, [build])
+        served = tuple(device for device in found.visible if can_run(build, device))
+        if served and (masks := backend.restrict(served)):
+            settings = " ".join(f"{name}={value}" for name, value in masks.items())
+            advice += f" To use only the other devices, set {settings}."
+        # Nobody misses the processor's GPU while a card comes first.
+        is_integrated = tools.is_integrated and tools.is_integrated(*(devices[n] for n in missed))
+        is_fault = not (is_integrated and found.visible[0] in served)
+        yield Finding(backend.name, "no-code", f"{package} {problem}.", advice, is_fault, package)
+    elif not is_told and (problem := choice.objection_to(package, backend.name, found)):
+        advice = _suggest(backend, found, [build])
+        yield Finding(backend.name, "cannot-run", f"{package} {problem}.", advice, True, package)
+
+
+def _not_built(
+    backend: Backend, found: Inventory, built: Sequence[str], able: Sequence[str]
+) -> Iterator[Finding]:
+    """A fault if nothing can use this hardware; a note for what cannot, if something can."""
+    name, has_framework = backend.name, any(map(is_framework, built))
+    others = [package for package in _installed() if package not in built]
+    possible = [package for package in others if name in builds.possible_backends(package)]
+    if has_framework:  # Then only a wheel that has a counterpart for this backend is worth a word.
+        possible += filter(_is_stranded, device_code.extensions() if found.devices else ())
+        others = possible
     if not others:
         return
+    users = [] if has_framework else [package for package in able if _stands_alone(package)]
+    verdict = "not every installed package" if has_framework else "no installed framework"
     targets = "; ".join(f"{package} is for {_targets(package)}" for package in others)
-    verdict = "not every installed framework" if able else "no installed framework"
-    yield Finding(
-        name,
-        "not-built",
-        f"This machine has {name} hardware, but {verdict} was built for it: {targets}.",
-        backend.tools().remedies.get(
-            "not-built", f"Install a build for {name} in this environment."
-        ),
-        is_fault=not able,
-    )
+    problem = f"This machine has {name} hardware, but {verdict} was built for it: {targets}."
+    problem += f" {' and '.join(users)} can use it." if users else ""
+    advice = _suggest(backend, found, [Build(package, name) for package in possible])
+    yield Finding(name, "not-built", problem, advice, not (has_framework or users))
+
+
+def _suggest(backend: Backend, found: Inventory, wanted: Sequence[Build]) -> str:
+    tools = backend.tools()
+    if tools.suggest_build and wanted:
+        return " ".join(dict.fromkeys(tools.suggest_build(found, build) for build in wanted))
+    return tools.remedies.get("not-built", f"Install a build for {backend.name} here.")
 
 
 def _installed() -> list[str]:
@@ -43,5 +104,28 @@ def _installed() -> list[str]:
 
 
 def _targets(package: str) -> str:
-    names = [name for name in registry.backends() if choice.is_built(name, package)]
-    return " and ".join(names) or "the CPU alone"
+    return " and ".join(build.backend for build in device_code.builds(package)) or "the CPU alone"
+
+
+def _is_stranded(package: str) -> bool:
+    """Whether all its device code is for hardware that is not here."""
+    return not any(registry.inventory(each.backend).devices for each in device_code.builds(package))
+
+
+def _stands_alone(package: str) -> bool:
+    """Whether it reaches the device by itself, as ctranslate2 does and flash_attn does not."""
+    needed = packages.fact(f"frameworks:{package}", lambda: _frameworks_needed_by(package))
+    # Where no record says, it is taken for an extension of torch, as most are.
+    return "torch" not in _installed() if needed is None else not needed
+
+
+def _frameworks_needed_by(package: str) -> list[str] | None:
+    from importlib import metadata
+
+    owners = metadata.packages_distributions().get(package)
+    if not owners:
+        return None
+    # torch>=2.4; python_version < "3.15"
+    lines = (line for owner in owners for line in metadata.requires(owner) or ())
+    names = {re.split(r"[^\w.-]", line)[0].lower() for line in lines if "extra" not in line}
+    return sorted(names & {"torch", "jax", "tensorflow", "paddlepaddle"})

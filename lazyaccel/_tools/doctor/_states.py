@@ -1,6 +1,7 @@
 """The advice that follows from a state and its cause, whoever made the hardware."""
 
 import os
+import re
 from collections.abc import Iterator
 
 from ..._backends import Backend
@@ -14,6 +15,10 @@ _CGROUP_ADVICE = (
     "Ask the scheduler for a device, as with `srun --gpus=1`, or start the container with one. "
     "For a systemd service, see its DevicePolicy and DeviceAllow."
 )
+_LOST_ADVICE = (
+    "Restart the container: it loses its devices when the host's systemd reloads, unless each node "
+    "is also given as a `--device`. If it never had them: "
+)
 _GENERAL_ADVICE = {
     "no-driver": "Install the vendor's kernel driver, and reboot.",
     "container": "Start the container with the device, as by Docker's `--device`.",
@@ -26,11 +31,14 @@ _GENERAL_ADVICE = {
 }
 
 
-def of_hardware(backend: Backend, found: Inventory) -> Finding:
+def of_hardware(backend: Backend, found: Inventory, is_built: bool) -> Finding:
     """Why a backend offers no device even without masks."""
     if found.state == "unknown":
         problem = f"It is not known whether a device can be used: {found.reason}."
-        return Finding(backend.name, "unknown", problem, _remedy(backend, "unknown"), False)
+        advice = _remedy(backend, "unknown")
+        if not is_built:
+            advice = f"If there is one, install a build for {backend.name}. {advice}"
+        return Finding(backend.name, "unknown", problem, advice, False)
     if found.cause == "plugin":  # That is no evidence of any hardware.
         advice = "Update or uninstall the package that provides it. Other backends are unharmed."
         return Finding(backend.name, "plugin", f"Its plugin fails: {found.reason}.", advice, False)
@@ -52,6 +60,8 @@ def of_masks(backend: Backend, found: Inventory) -> Iterator[Finding]:
     total, visible = len(found.devices), len(found.visible)
     unmasked = counted(total, "device")
     advice = f"Correct or unset {variables}. Without a mask this process has {unmasked}."
+    if len(named) == 1 and (meant := _as_list(values.get(named[0], ""), total)):
+        advice = f"Write {variables}={meant}: a mask is a list with commas."
     if found.state != "available":
         yield Finding(backend.name, found.state, problem, advice, found.state != "unknown")
     elif found.cause == "mask-cut-short":
@@ -59,13 +69,22 @@ def of_masks(backend: Backend, found: Inventory) -> Iterator[Finding]:
         yield Finding(backend.name, "mask-cut-short", problem, advice, visible < total)
 
 
+def _as_list(mask: str, count: int) -> str:
+    """What a mask with ranges or spaces, such as "0-3", was meant to say; or ""."""
+    spans = re.findall(r"(\d{1,4})(?:-(\d{1,4}))?", mask)
+    meant = [n for first, last in spans for n in range(int(first), int(last or first) + 1)]
+    is_misspelt = re.fullmatch(r"[0-9, ;-]*", mask) and re.search(r"[0-9][ ;-]+[0-9]", mask)
+    return ",".join(str(n) for n in dict.fromkeys(meant) if n < count) if is_misspelt else ""
+
+
 def _denial(backend: Backend, found: Inventory) -> tuple[str, str, str]:
     """A code, a sentence on the cause, and the advice."""
     node = found.node
     is_refused = node and files.exists(node) and not files.can_use(node)
     cause, group = _access.refusal(node) if node and is_refused else ("", "")
+    of_cgroup = _LOST_ADVICE * files.in_container() + _CGROUP_ADVICE
     if cause == "cgroup":
-        return "cgroup", f"The mode of {node} allows it, so a cgroup is the cause.", _CGROUP_ADVICE
+        return "cgroup", f"The mode of {node} allows it, so a cgroup is the cause.", of_cgroup
     if cause == "login":
         why = f"This user joined the {group} group after this session began."
         return "permission", why, "Log in again, or restart the service."
@@ -85,7 +104,7 @@ def _denial(backend: Backend, found: Inventory) -> tuple[str, str, str]:
             _remedy(backend, "permission"),
         )
     if found.cause == "cgroup":
-        return "cgroup", "", f"{_CGROUP_ADVICE} Otherwise check the nodes' owner and mode."
+        return "cgroup", "", f"{of_cgroup} Otherwise check the nodes' owner and mode."
     code = found.cause or "permission"
     return code, "", _remedy(backend, code)
 

@@ -7,18 +7,25 @@ from typing import Any
 
 from ..._child.ask import timeout
 from ..._child.child import Child, ChildError
-from ..._detect import registry
+from ..._detect import choice, registry
+from ..._errors import LazyAccelError
+from ..._host import packages
+from . import _kernels
 from ._compare import Check, Outcome, Result, compare_devices, compare_fork
 
 _ANSWER_LIMIT = 1 << 20
 _LEAST_PATIENCE = 2.0  # seconds
 
 
-def verify(backends: Iterable[str] = ()) -> tuple[Check, ...]:
-    """The checks of these backends; by default, of all that have hardware or a runtime here."""
+def verify(backends: Iterable[str] = (), *, torch: bool = False) -> tuple[Check, ...]:
+    """The checks of these backends; by default, of all that have hardware or a runtime here.
+
+    With `torch`, it computes on each device too, and the default is what it was built for.
+    """
     named = tuple(dict.fromkeys(map(registry.check_name, backends)))
-    checks = [check for name in named or registry.backends() for check in _check(name, named)]
-    return tuple(checks)
+    if torch:
+        return tuple(_check_with_torch(named))
+    return tuple(check for name in named or registry.backends() for check in _check(name, named))
 
 
 def overall(checks: Iterable[Check]) -> Result:
@@ -29,10 +36,32 @@ def overall(checks: Iterable[Check]) -> Result:
     return "agrees" if "agrees" in results and "unknown" not in results else "unknown"
 
 
+def _check_with_torch(named: tuple[str, ...]) -> Iterator[Check]:
+    if not packages.is_installed("torch"):
+        raise LazyAccelError("torch is not installed in this environment")
+    here = [name for name in registry.backends() if choice.is_built(name, "torch") and _shows(name)]
+    # Without any, the hardware that torch cannot use is what there is to tell.
+    for name in named or here or filter(_has_devices, registry.backends()):
+        if registry.get(name).tools().list_devices:
+            yield from _check(name, named)
+        if choice.is_built(name, "torch"):
+            yield from _kernels.check(registry.get(name), registry.inventory(name, details=True))
+        else:
+            yield Check(name, "kernel", "unknown", "torch was not built for it")
+
+
+def _shows(name: str) -> bool:
+    return registry.inventory(name, masked=False).state != "absent"
+
+
+def _has_devices(name: str) -> bool:
+    return not registry.get(name).last_resort and bool(registry.inventory(name).devices)
+
+
 def _check(name: str, named: tuple[str, ...]) -> Iterator[Check]:
     found = registry.inventory(name, details=True)
     if registry.get(name).tools().list_devices is None:
-        listed = Outcome("missing", "only its framework can list its devices")
+        listed = Outcome("missing", "only its framework can: try `--package torch`")
     else:
         listed = _outcome(name, "list")
     if listed.kind == "missing":

@@ -17,6 +17,7 @@ class Check(Record):
     subject: str
     result: Result
     detail: str
+    advice: str = ""  # where the cause is known to lie with the machine
 
 
 class Outcome(Record):
@@ -26,6 +27,7 @@ class Outcome(Record):
     text: str = ""
     value: Any = None
     seconds: float = 0
+    advice: str = ""
 
 
 def compare_devices(name: str, found: Inventory, listed: Outcome) -> Iterator[Check]:
@@ -37,7 +39,8 @@ def compare_devices(name: str, found: Inventory, listed: Outcome) -> Iterator[Ch
     said = str(len(ours)) if ours else f"0 ({found.state})"
     got = f"lists {len(theirs)}" if listed.kind == "worked" else f"refuses: {listed.text}"
     result = "unknown" if found.state == "unknown" else _same(len(ours), len(theirs))
-    yield Check(name, "count", result, f"lazyaccel says {said}; the runtime {got}")
+    advice = "" if result == "agrees" else listed.advice
+    yield Check(name, "count", result, f"lazyaccel says {said}; the runtime {got}", advice)
     if ours and theirs:
         yield from _compare_identities(name, ours, theirs)
 

@@ -27,7 +27,7 @@ def serve(channel: Channel, argument: str) -> None:
     # Listing the devices is a use too, but one that can survive a bad fork.
     use = tools.use_runtime or (lambda: list_devices() is None)
     if experiment == "list":
-        answer = _attempt(list_devices)
+        answer = _attempt(list_devices, tools.explain)
     elif experiment == "use":
         answer = _attempt(use)
     else:
@@ -39,13 +39,15 @@ def serve(channel: Channel, argument: str) -> None:
     channel.send(json.dumps(answer).encode())
 
 
-def _attempt(function: Callable[[], object]) -> dict[str, Any]:
+def _attempt(
+    function: Callable[[], object], explain: Callable[[InitError], str] | None = None
+) -> dict[str, Any]:
     began = time.monotonic()
     try:
         value = function()
         outcome = Outcome("worked", value=value)
     except InitError as error:
-        outcome = Outcome("refused", str(error))
+        outcome = Outcome("refused", str(error), advice=explain(error) if explain else "")
     except Exception as error:
         outcome = Outcome("missing", str(error) or type(error).__name__)
     return vars(outcome.replace(seconds=time.monotonic() - began))

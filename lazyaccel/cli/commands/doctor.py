@@ -29,7 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
             about = f" ({finding.backend})" if finding.backend else ""
             say(_paragraph(f"{label}{about}: {finding.problem}", indent=""))
             say(_paragraph(finding.advice, indent="  ") + "\n")
-        say(_paragraph(summary(found), indent=""))
+        verdict, *grounds = summary(found).split("\n")
+        say("\n".join([_paragraph(verdict, ""), *(_paragraph(each, "  ") for each in grounds)]))
     return 0 if is_ok else 1
 
 

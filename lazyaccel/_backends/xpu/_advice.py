@@ -1,0 +1,63 @@
+"""What doctor and verify know about Intel's GPUs, and which builds suit them."""
+
+from collections.abc import Iterator, Sequence
+
+from ..._child.ask import ask
+from ..._errors import InitError
+from ..._host import files
+from ..._records import Build, Inventory
+from .. import _missing
+from .._tools import Finding, torch_from
+
+LIBRARIES = "xpu.missing_libraries"
+_BEFORE_ARC = {"dg1", "tgl", "rkl", "adl"}
+REMEDIES = {
+    "no-driver": "Install a kernel whose i915 or xe driver knows this GPU, and reboot.",
+    "container": "Start the container with `--device /dev/dri`.",
+    "permission": "Run `sudo usermod -aG render $USER`, and log in again.",
+}
+
+
+def diagnose(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]:
+    if not builds:
+        return
+    if not _missing.platform_without_files():
+        yield from _libraries() if inventory.devices else ()
+    elif not inventory.devices:
+        problem = f"{builds[0].package} was built for Intel's GPUs, but {inventory.reason}."
+        code, is_fault = ("broken", True) if inventory.state == "broken" else ("unknown", False)
+        advice = f"If this machine has one: {_how_to_get_runtime()}"
+        yield Finding("xpu", code, problem, advice, is_fault)
+
+
+def explain(error: InitError) -> str:
+    return f"Level Zero has no driver that knows this GPU. {_how_to_get_runtime()}"
+
+
+def suggest_build(inventory: Inventory, build: Build) -> str:
+    package = build.package
+    if inventory.devices and all(gpu.arch in _BEFORE_ARC for gpu in inventory.devices):
+        return "The builds for Intel's GPUs support Arc and later. This one is older: use the CPU."
+    return torch_from("xpu") if package == "torch" else f"Install Intel's plugin for {package}."
+
+
+def _libraries() -> Iterator[Finding]:
+    answer = ask(LIBRARIES, f"{__package__}._runtime:missing_libraries")
+    if answer.failure:
+        problem = f"Level Zero's libraries were not checked: the child {answer.failure}."
+        advice = "Run `lazyaccel verify` on that machine to see whether it starts."
+        yield Finding("xpu", "library-unknown", problem, advice, is_fault=False)
+    elif answer.value:
+        problem = f"The kernel offers a GPU, but Level Zero is missing: {'; '.join(answer.value)}."
+        yield Finding("xpu", "library-missing", problem, _how_to_get_runtime())
+
+
+def _how_to_get_runtime() -> str:
+    windows = "Update Intel's graphics driver in Windows."
+    if files.platform() == "win32":
+        return windows
+    advice = (
+        "Install a recent Level Zero loader and GPU driver, which no wheel brings: on Debian and "
+        "Ubuntu, `sudo apt install libze1 libze-intel-gpu1`."
+    )
+    return f"{windows} {advice}" if _missing.platform_without_files() else advice

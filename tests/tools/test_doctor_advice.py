@@ -1,0 +1,419 @@
+"""doctor's findings and advice fit the GPU, the driver, the platform and the packages together."""
+
+import copy
+
+import pytest
+
+import lazyaccel
+from lazyaccel import Build
+from lazyaccel._backends.cuda import _libcuda, _nvml
+from lazyaccel._backends.xpu._advice import LIBRARIES
+from lazyaccel._tools.doctor import _frameworks, findings, summary
+from lazyaccel._tools.snapshots._format import blank
+from lazyaccel.testing import simulate
+from support import vendors
+from support.machine import GTX_1080, H100, L4, RTX_5090, V100, Machine, gpu_address, gpu_uuid
+
+CUDA_13 = ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120")
+TORCH_13 = Build("torch", "cuda", "13.0", CUDA_13)
+TORCH_12 = Build("torch", "cuda", "12.4", ("sm_50", "sm_60", "sm_70", "sm_80", "sm_90"))
+RADEON_TORCH = Build("torch", "rocm", "7.0", ("gfx90a", "gfx1030", "gfx1100"))
+CAPABILITIES = {GTX_1080: [6, 1], V100: [7, 0], L4: [8, 9], H100: [9, 0], RTX_5090: [12, 0]}
+DRIVERS = {"470.256.02": "11.4", "535.183.01": "12.2", "570.86.10": "12.8", "580.65.06": "13.0"}
+R470, R535, R570, R580 = DRIVERS
+DOCKER, WSL = ".dockerenv", "dev/dxg"
+
+
+class Computer(Machine):
+    """A machine that is laid out in a snapshot, with its children's answers."""
+
+    def __init__(self, *paths, platform="linux"):
+        self.snapshot = blank() | {"platform": platform}
+        for path in paths:
+            self.write(path)
+
+    def write(self, path, text=""):
+        self.snapshot["files"][path] = text
+
+    def link(self, path, target):
+        self.snapshot["links"][path] = target
+
+    def answer(self, key, value):
+        self.snapshot["answers"][key] = {"value": value}
+        return self
+
+    def with_gpus(self, *models, driver=R580):
+        if WSL not in self.snapshot["files"]:
+            self.nvidia(list(models), version=driver)
+        self.listed = [
+            {"name": model, "uuid": gpu_uuid(n), "memory": 1 << 30, "pci_address": gpu_address(n)}
+            | {"minor": n, "capability": CAPABILITIES[model], "instances": None}
+            for n, model in enumerate(models)
+        ]
+        self.answer(
+            _nvml.ANSWER, {"driver_version": driver, "gpus": self.listed, "unreachable": []}
+        )
+        library = {"state": "found", "path": "/lib/libcuda.so.1", "cuda_version": DRIVERS[driver]}
+        return self.answer(_libcuda.ANSWER, library)
+
+    def with_radeons(self, *versions):
+        vendors.amd(self, len(versions))
+        for node, version in enumerate(versions, 1):
+            path = f"{vendors.KFD_NODES}/{node}/properties"
+            self.write(path, self.snapshot["files"][path].replace("90010", str(version), 1))
+        return self
+
+    def without_libraries(self):
+        self.answer(_nvml.ANSWER, {"error": "gone", "state": "unknown", "library_missing": True})
+        return self.answer(_libcuda.ANSWER, {"state": "missing", "detail": "no such file"})
+
+
+class Report:
+    def __init__(self, computer, *built, cpu=(), **env):
+        with simulate(copy.deepcopy(computer.snapshot), built=built, env=env):
+            modules = lazyaccel.files.machine()._snapshot["modules"]
+            modules.update(dict.fromkeys(cpu, True))
+            found = findings()
+            self.current, self.summary = lazyaccel.current(), summary(found)
+        self.faults = [each.code for each in found if each.is_fault]
+        self.notes = [each.code for each in found if not each.is_fault]
+        self.text = " ".join(f"{each.problem} {each.advice}" for each in found)
+
+
+# NVIDIA's builds
+
+
+@pytest.mark.parametrize(
+    ("gpu", "driver", "build", "index"),
+    [
+        (GTX_1080, R580, TORCH_13, "cu126"),
+        (V100, R535, TORCH_13, "cu126"),
+        (V100, R535, TORCH_13.replace(archs=None), "cu126"),
+        (GTX_1080, R470, TORCH_13, "cu118"),
+        (RTX_5090, R570, TORCH_12, "cu128"),
+        (RTX_5090, R580, TORCH_12, "cu130"),
+    ],
+)
+def test_a_wheel_with_no_code_for_the_card(gpu, driver, build, index):
+    report = Report(Computer().with_gpus(gpu, driver=driver), build)
+    assert (report.faults, report.notes, report.current) == (["no-code"], [], None)
+    assert "sm_{}{} ({})".format(*CAPABILITIES[gpu], gpu) in report.text
+    assert f"--torch-backend={index}`" in report.text
+    assert "upgrade" not in report.text.lower()
+
+
+def test_a_miss_is_a_fault_beside_a_framework_that_fits():
+    report = Report(Computer().with_gpus(V100), TORCH_13, Build("cupy", "cuda", "12"))
+    assert (report.faults, report.current) == (["no-code"], "cuda")
+
+
+def test_one_card_of_two_is_missed():
+    computer = Computer().with_gpus(GTX_1080, L4)
+    assert Report(computer, TORCH_13).faults == ["no-code"]  # whichever the driver puts first
+    report = Report(computer, TORCH_13, CUDA_DEVICE_ORDER="PCI_BUS_ID")
+    assert (report.faults, report.current) == (["no-code"], "cuda")
+    assert all(words in report.text for words in ("cu126", "set CUDA_VISIBLE_DEVICES=1."))
+    assert Report(computer, TORCH_13, CUDA_VISIBLE_DEVICES=gpu_uuid(1)).faults == []
+
+
+def test_no_wheel_serves_both_cards():
+    report = Report(Computer().with_gpus(GTX_1080, RTX_5090), TORCH_13)
+    assert "compile it for 6.1;12.0" in report.text
+
+
+@pytest.mark.parametrize(
+    ("marks", "gpu", "says", "has_compat"),
+    [
+        ([], L4, "upgrade the driver to 580", True),
+        ([], RTX_5090, "upgrade the driver to 580", False),
+        ([DOCKER], H100, "upgrade the host's driver", True),
+        ([WSL], L4, "upgrade the Windows driver", False),
+    ],
+)
+def test_a_driver_too_old(marks, gpu, says, has_compat):
+    report = Report(Computer(*marks).with_gpus(gpu, driver=R570), TORCH_13)
+    assert (report.faults, says in report.text) == (["build-too-new"], True)
+    assert ("cuda-compat" in report.text) == has_compat
+    assert ("cu128" if gpu == RTX_5090 else "cu126") in report.text
+
+
+@pytest.mark.parametrize(
+    ("package", "gpu", "driver", "says"),
+    [
+        ("torch", H100, R580, "cu130"),
+        ("torch", V100, R580, "cu126"),
+        ("jax", H100, R580, "jax[cuda13]"),
+        ("jax", V100, R580, "jax[cuda12]"),
+        ("jax", V100, R470, "first upgrade the driver to 525"),
+        ("onnxruntime", L4, R535, "onnxruntime-gpu for CUDA 12"),
+    ],
+)
+def test_what_replaces_a_cpu_wheel(package, gpu, driver, says):
+    report = Report(Computer().with_gpus(gpu, driver=driver), cpu=[package])
+    assert (report.faults, says in report.text) == (["not-built"], True)
+
+
+def test_an_extensions_miss_is_a_note():
+    extensions = [
+        Build("flash_attn", "cuda", "12", ("sm_80", "sm_90")),
+        Build("xformers", "cuda", "12", ("compute_80",)),
+        Build("aiter", "rocm", None, ("gfx942",)),
+    ]
+    report = Report(Computer().with_gpus(RTX_5090), TORCH_13, *extensions)
+    assert (report.faults, report.notes) == ([], ["no-code", "not-built"])
+    assert "flash_attn has no code for sm_120" in report.text
+    assert "aiter is for rocm" in report.text
+    assert "xformers" not in report.text
+
+
+@pytest.mark.parametrize(
+    ("archs", "cpu", "faults"),
+    [
+        (("sm_86",), "onnxruntime", []),
+        (("sm_90",), "onnxruntime", ["not-built"]),
+        (("sm_86",), "torch", ["not-built"]),  # Nothing says that it works without torch.
+    ],
+)
+def test_a_package_that_uses_the_gpu_excuses_a_cpu_wheel(archs, cpu, faults):
+    report = Report(Computer().with_gpus(L4), Build("ctranslate2", "cuda", "12", archs), cpu=[cpu])
+    assert report.faults == faults
+
+
+@pytest.mark.parametrize(
+    ("requirement", "expected"),
+    [("torch>=2.4", False), ("numpy", True), ('torch; extra == "convert"', True)],
+)
+def test_its_metadata_says_whether_a_package_needs_a_framework(install, requirement, expected):
+    install(
+        {
+            "kernels/__init__.py": "",
+            "kernels-1.dist-info/METADATA": f"Name: kernels\nRequires-Dist: {requirement}\n",
+            "kernels-1.dist-info/top_level.txt": "kernels\n",
+        }
+    )
+    assert _frameworks._stands_alone("kernels") is expected
+
+
+def test_no_fault_says_what_was_checked():
+    report = Report(Computer().with_gpus(L4), TORCH_13, Build("jax", "cuda", "13"))
+    assert report.summary.split("\n") == [
+        "No fault. This process would use cuda, with 1 device.",
+        "Checked: the driver, the permissions and the masks; the device code in torch; the build, "
+        "but not the device code, of jax. `lazyaccel verify --package torch` tries it for real.",
+    ]
+
+
+@pytest.mark.wheels
+def test_the_real_wheels_on_an_old_card():
+    with simulate(Computer().with_gpus(GTX_1080).snapshot):
+        missed = {each.package: each.is_fault for each in findings() if each.code == "no-code"}
+    assert (missed["torch"], missed["torchao"]) == (True, False)
+
+
+# NVIDIA's driver
+
+
+@pytest.mark.parametrize("unreachable", [[], ["GPU is lost"]])
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_gpu_that_nvml_omits(count, unreachable):
+    computer = Computer().with_gpus(*[H100] * count)
+    answer = {"driver_version": R580, "gpus": computer.listed[1:], "unreachable": unreachable}
+    report = Report(computer.answer(_nvml.ANSWER, answer), TORCH_13)
+    assert (report.faults, report.current) == (["lost"], "cuda" if count > 1 else None)
+    assert all(words in report.text for words in (gpu_address(0), "dmesg", *unreachable))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_mig_mode_without_an_instance(count):
+    computer = Computer().with_gpus(*[H100] * count)
+    computer.listed[0]["instances"] = []
+    assert Report(computer, TORCH_13).faults == ["mig"]
+
+
+@pytest.mark.parametrize(
+    ("error", "state", "faults", "notes", "says"),
+    [
+        ("Driver/library version mismatch", "broken", ["library-mismatch"], [], "reboot the host"),
+        ("Unknown Error", "broken", ["broken"], [], "Restart the container"),
+        ("nvidia-ml-py cannot be imported (no)", "unknown", [], ["no-details"], "uninstall pynvml"),
+        ("NVML Shared Library Not Found", "unknown", [], [], ""),
+    ],
+)
+def test_nvml_does_not_start(error, state, faults, notes, says):
+    computer = Computer(DOCKER).with_gpus(L4).answer(_nvml.ANSWER, {"error": error, "state": state})
+    report = Report(computer, TORCH_13)
+    assert (report.faults, report.notes, says in report.text) == (faults, notes, True)
+
+
+@pytest.mark.parametrize(
+    ("marks", "says"),
+    [
+        ([], "ldconfig"),
+        ([".singularity.d"], "--nv"),
+        ([DOCKER], "NVIDIA_DRIVER_CAPABILITIES"),
+        (["etc/NIXOS"], "hardware.graphics.enable"),
+        (["run/opengl-driver/lib/libcuda.so.1"], "Add /run/opengl-driver/lib"),
+    ],
+)
+def test_where_libcuda_comes_from(marks, says):
+    report = Report(Computer(*marks).with_gpus(L4).without_libraries())
+    assert (report.faults, says in report.text) == (["library-missing"], True)
+    assert ("ldconfig" in report.text) == (not marks)
+
+
+@pytest.mark.parametrize(
+    ("model", "driver", "says"),
+    [
+        (0x102D, None, "branch 470"),
+        (0x1B80, "nouveau", "branch 580, the last for this GPU, with the proprietary"),
+        (0x2B85, None, "open kernel modules"),
+        (0x2330, None, "Install NVIDIA's driver, and reboot"),
+        (0x2330, "vfio-pci", "virtual machine"),
+    ],
+)
+def test_which_driver_to_install(model, driver, says):
+    computer = Computer()
+    computer.pci(gpu_address(0), 0x10DE, model, driver=driver)
+    report = Report(computer)
+    assert (report.faults, says in report.text) == (["no-driver"], True)
+
+
+def test_a_linux_driver_inside_wsl_is_the_cause():
+    computer = Computer(WSL).answer(_nvml.ANSWER, {"error": "Not Loaded", "state": "no-driver"})
+    report = Report(computer, TORCH_13)
+    assert (report.faults, "Remove NVIDIA's Linux driver" in report.text) == (["no-driver"], True)
+
+
+def test_a_container_that_leaves_no_mark():
+    computer = Computer().with_gpus(L4).without_libraries()
+    del computer.snapshot["files"]["dev/nvidia0"]
+    assert Report(computer, TORCH_13).faults == ["container"]
+
+
+@pytest.mark.parametrize("marks", [[], [DOCKER]])
+def test_only_a_container_is_told_to_restart(marks):
+    computer = Computer(*marks).with_gpus(L4)
+    computer.snapshot["denied"] = ["dev/nvidiactl"]
+    computer.snapshot["facts"]["refusal:/dev/nvidiactl"] = ["cgroup", ""]
+    report = Report(computer)
+    assert (report.faults, "Restart the container" in report.text) == (["cgroup"], bool(marks))
+
+
+@pytest.mark.parametrize(("mask", "meant"), [("0-3", "0,1,2,3"), ("0 1", "0,1"), ("1;3", "1,3")])
+@pytest.mark.parametrize(
+    ("variable", "code"),
+    [
+        ("CUDA_VISIBLE_DEVICES", "mask-cut-short"),
+        ("ZE_AFFINITY_MASK", "mask-cut-short"),
+        ("HIP_VISIBLE_DEVICES", "masked"),
+    ],
+)
+def test_a_mask_without_commas(variable, code, mask, meant):
+    computer = {
+        "CUDA_VISIBLE_DEVICES": Computer().with_gpus(*[L4] * 4),
+        "ZE_AFFINITY_MASK": vendors.intel(Computer(), *[vendors.B580] * 4),
+        "HIP_VISIBLE_DEVICES": vendors.amd(Computer()),
+    }[variable]
+    report = Report(computer, **{variable: mask})
+    assert (report.faults, f"Write {variable}={meant}:" in report.text) == ([code], True)
+
+
+# AMD
+
+
+@pytest.mark.parametrize(
+    ("version", "code", "runs"),
+    [
+        (90402, "gfx942", True),
+        (90402, "gfx942:xnack-", True),
+        (90402, "gfx90a", False),
+        (90500, "gfx9-4-generic", True),
+        (90010, "gfx9-generic", False),
+        (90012, "gfx9-generic", True),
+        (100301, "gfx10-1-generic", False),
+        (110501, "gfx11-generic", True),
+        (120001, "gfx11-generic", False),
+        (120500, "gfx12-generic", False),
+        (120500, "gfx12-5-generic", True),
+        (120001, "amdgcnspirv", True),
+    ],
+)
+def test_which_gfx_code_runs_where(version, code, runs):
+    report = Report(Computer().with_radeons(version), Build("torch", "rocm", "7.0", (code,)))
+    assert (report.faults, report.current) == (([], "rocm") if runs else (["no-code"], None))
+
+
+@pytest.mark.parametrize(
+    ("version", "override", "faults", "says"),
+    [
+        (100301, None, ["no-code"], "HSA_OVERRIDE_GFX_VERSION=10.3.0"),
+        (110003, None, ["no-code"], "HSA_OVERRIDE_GFX_VERSION=11.0.0"),
+        (120001, None, ["no-code"], "more GPUs than PyTorch's."),
+        (100301, "10.3.0", [], ""),
+        (110000, "11.0.2", ["no-code"], "Unset HSA_OVERRIDE_GFX_VERSION"),
+        (120001, "10.3.0", ["bad-override"], "pose as a gfx1030"),
+        (110000, "gfx1100", ["broken"], "Unset HSA_OVERRIDE_GFX_VERSION"),
+    ],
+)
+def test_overrides(version, override, faults, says):
+    env = {"HSA_OVERRIDE_GFX_VERSION": override} if override else {}
+    report = Report(Computer().with_radeons(version), RADEON_TORCH, **env)
+    assert (report.faults, report.text.endswith(says) or says in report.text) == (faults, True)
+    assert ("Or try" in report.text) == ("=" in says)
+
+
+def test_the_processors_gpu_and_a_card():
+    ahead = Computer().with_radeons(100306, 110000)
+    report = Report(ahead, RADEON_TORCH)
+    assert (report.faults, report.notes) == (["no-code"], ["integrated-first"])
+    assert "Set HIP_VISIBLE_DEVICES=1." in report.text
+    assert Report(ahead, RADEON_TORCH, HIP_VISIBLE_DEVICES="1").text == ""
+    assert "Set ROCR_VISIBLE_DEVICES=1." in Report(ahead, ROCR_VISIBLE_DEVICES="0,1").text
+    behind = Report(Computer().with_radeons(110000, 100306), RADEON_TORCH)
+    assert (behind.faults, behind.notes) == ([], ["no-code"])
+
+
+@pytest.mark.parametrize(
+    "computer",
+    [
+        Computer().with_radeons(110500),
+        vendors.intel(Computer(), vendors.METEOR_LAKE),
+    ],
+    ids=["AMD", "Intel"],
+)
+def test_an_integrated_gpu_with_a_cpu_wheel_is_a_note(computer):
+    for report in (Report(computer, cpu=["torch"]), Report(computer, TORCH_13)):
+        assert (report.faults, report.notes) == ([], ["not-built"])
+
+
+# The others
+
+
+@pytest.mark.parametrize(("missing", "faults"), [([], []), (["no driver"], ["library-missing"])])
+def test_an_xpu_needs_level_zero(missing, faults):
+    computer = vendors.intel(Computer(), vendors.B580).answer(LIBRARIES, missing)
+    assert Report(computer, Build("torch", "xpu")).faults == faults
+
+
+@pytest.mark.parametrize(("darwin", "says"), [(21, "torch==2.5"), (22, "torch==2.8"), (25, "")])
+def test_a_torch_too_new_for_this_macos(darwin, says):
+    mac = Computer(platform="darwin")
+    mac.snapshot["facts"] |= {
+        "mps.kernel": f"Darwin Kernel Version {darwin}.6.0: RELEASE_ARM64_T8112",
+        "mps.chip": ["Apple M2", 1 << 34],
+    }
+    report = Report(mac, Build("torch", "mps", "14.0"))
+    assert (report.faults, report.current) == ((["cannot-run"], None) if says else ([], "mps"))
+    assert says in report.text
+
+
+@pytest.mark.parametrize("built", [[], [RADEON_TORCH], [Build("torch", "xpu")]])
+def test_where_nobody_could_look_nothing_is_denied(built):
+    windows = Computer(platform="win32")
+    windows.snapshot["facts"]["cuda.has_windows_nvml"] = False
+    assert "it is not known whether rocm or xpu can be used" in Report(windows, *built).summary
+
+
+def test_rocm_finds_no_gpu_under_wsl():
+    computer = Computer(WSL).without_libraries().answer("rocm.hip", {"gpus": []})
+    assert "HSA_ENABLE_DXG_DETECTION=1" in Report(computer, RADEON_TORCH).text
