@@ -28,7 +28,7 @@ _PUBLIC = {
     "_host.process": "Process",
     "_records": "Device Hazard Inventory Probe Sign",
     "_tools.watch": "forbid_init watch",
-    "_workers.launch": "local_rank pin worker_env",
+    "_workers.launch": "local_rank mask_for pin worker_env",
     "_workers.pool": "Pool",
 }
 

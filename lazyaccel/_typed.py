@@ -46,5 +46,10 @@ from ._records import (
     Sign as Sign,
 )
 from ._tools.watch import forbid_init as forbid_init, watch as watch
-from ._workers.launch import local_rank as local_rank, pin as pin, worker_env as worker_env
+from ._workers.launch import (
+    local_rank as local_rank,
+    mask_for as mask_for,
+    pin as pin,
+    worker_env as worker_env,
+)
 from ._workers.pool import Pool as Pool
