@@ -1,13 +1,17 @@
 """Each vendor's mask, end to end: what a worker sees under the variables that it is dealt."""
 
 import os
+from itertools import permutations
 from unittest import mock
 
 import pytest
 
 import lazyaccel
+from lazyaccel import LazyAccelError, devices, mask_for
 from lazyaccel.testing import simulate
 from support.launching import STEP, restored_environ  # noqa: F401
+from support.machine import H100, gpu_address, gpu_uuid
+from support.running import shown
 
 ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 ALL = list(range(8))
@@ -56,7 +60,7 @@ def test_workers_see_their_own_part_of_what_the_parent_sees(backend, masks, visi
         assert seen(backend) == visible
         dealt = [lazyaccel.worker_env(rank, per_worker=per_worker) for rank in range(len(parts))]
         assert [seen(backend, variables) for variables in dealt] == parts
-        with pytest.raises(lazyaccel.LazyAccelError, match="no device is left"):
+        with pytest.raises(LazyAccelError, match="no device is left"):
             lazyaccel.worker_env(len(parts), per_worker=per_worker)
         for _ in range(2):
             lazyaccel.pin(len(parts) - 1, per_worker=per_worker)
@@ -101,3 +105,113 @@ def test_vllm_33938_reading_the_arch_at_import_leaves_a_worker_free_to_be_pinned
         lazyaccel.pin(5)
         assert lazyaccel.device_count() == 1
         assert seen("rocm") == [5]
+
+
+KEEP_THEIR_OWN_ORDER = ("xpu", "npu", "neuron")
+
+
+@pytest.mark.parametrize(("backend", "masks", "visible"), CASES, ids=str)
+def test_keep_peers_rotates_the_devices_or_says_that_it_cannot(backend, masks, visible):
+    with simulate(**{backend: 8}, env=masks):
+        if backend in KEEP_THEIR_OWN_ORDER:
+            with pytest.raises(LazyAccelError, match="keeps its own order"):
+                lazyaccel.pin(1, keep_peers=True)
+            assert seen(backend) == visible
+        else:
+            lazyaccel.pin(1, keep_peers=True)
+            assert seen(backend) == [*visible[1:], visible[0]]
+
+
+@pytest.mark.parametrize(("backend", "masks", "visible"), CASES, ids=str)
+def test_mask_for_shows_exactly_these_in_this_order_or_refuses(backend, masks, visible):
+    with simulate(**{backend: 8}, env=masks):
+        found, before = devices(details=False), dict(os.environ)
+        indices = range(len(found))
+        for chosen in [indices, *permutations(indices, 1), *permutations(indices[-3:], 2)]:
+            is_a_run = list(chosen) == list(range(chosen[0], chosen[-1] + 1))
+            if (backend in KEEP_THEIR_OWN_ORDER and chosen[0] > chosen[-1]) or (
+                backend == "neuron" and not is_a_run
+            ):
+                with pytest.raises(LazyAccelError, match=r"own order|consecutive"):
+                    mask_for(found[index] for index in chosen)
+            else:
+                variables = mask_for(found[index] for index in chosen)
+                assert seen(backend, variables) == [visible[index] for index in chosen]
+        assert os.environ == before
+
+
+@pytest.mark.parametrize(("backend", "variable"), [("cuda", CUDA), ("rocm", ROCR), ("rocm", HIP)])
+def test_mask_for_knows_a_device_listed_under_another_mask(environ, backend, variable):
+    with simulate(**{backend: 4}):
+        earlier = devices()
+        environ[variable] = "3,1"
+        assert seen(backend, mask_for([earlier[1], earlier[3]])) == [1, 3]
+        everything = devices(visible=False)
+        assert seen(backend, mask_for(everything[3:])) == [3]
+        for hidden in (earlier[0], everything[0]):
+            with pytest.raises(LazyAccelError, match=f"cannot see .*{hidden.uuid}.*{variable}"):
+                mask_for([hidden])
+        del environ[variable]
+        assert seen(backend, mask_for(everything[:1])) == [0]
+
+
+def test_mask_for_refuses_a_hidden_device_that_has_no_name():
+    with simulate(mlu=4, env={"MLU_VISIBLE_DEVICES": "2"}):
+        assert seen("mlu", mask_for(devices())) == [2]
+        with pytest.raises(LazyAccelError, match="cannot see the mlu device"):
+            mask_for(devices(visible=False)[:1])
+
+
+def test_mask_for_on_mixed_models_goes_by_the_drivers_order(machine, environ, stand_in_cuda):
+    machine.nvidia(2)
+    machine.edit_gpu(1, H100, "NVIDIA B200")
+    environ["STAND_IN_CUDA_DEVICES"] = f"{gpu_address(1)} {gpu_address(0)}"
+    assert mask_for(each for each in devices() if each.uuid == gpu_uuid(0)) == {CUDA: "1"}
+
+
+def test_mask_for_no_devices():
+    assert mask_for(devices()) == {}
+    for backend in ("cuda", "rocm"):
+        with simulate(**{backend: 2}):
+            assert seen(backend, mask_for([])) == []
+    with simulate(xpu=2), pytest.raises(LazyAccelError, match="hide every xpu device"):
+        mask_for([])
+
+
+def test_mask_for_several_backends(environ):
+    with simulate(cuda=2, rocm=2):
+        variables = mask_for([devices("rocm")[0], devices("cuda")[1]])
+        assert (seen("cuda", variables), seen("rocm", variables)) == ([1], [0])
+        environ[CUDA] = "0,1"  # ROCm reads it too.
+        with pytest.raises(LazyAccelError, match=f"different values of {CUDA}"):
+            mask_for([devices("rocm")[0], devices("cuda")[1]])
+
+
+@pytest.mark.parametrize(
+    ("restrict", "problem"), [("{}", "has no mask"), ("{'N': str(len(d))}", "single out")]
+)
+def test_mask_for_a_backend_that_cannot_choose(restrict, problem):
+    code = f"""
+        import lazyaccel as a
+        class Acme(a.Backend):
+            name = "acme"
+            def scan(self, details): return a.Inventory("available", "", (a.Device("acme"),) * 2)
+            def restrict(self, d): return {restrict}
+        a.register(Acme())
+        a.mask_for(a.devices("acme"))
+        try:
+            a.mask_for(a.devices("acme")[1:])
+        except a.LazyAccelError as error:
+            show(str(error))
+    """
+    assert problem in shown(code)
+
+
+def test_mask_for_bad_input():
+    with simulate(cuda=2):
+        with pytest.raises(TypeError, match="not 0"):
+            mask_for([0, 1])
+        with pytest.raises(ValueError, match="only once"):
+            mask_for(devices()[:1] * 2)
+        with pytest.raises(ValueError, match="unknown backend 'nope'"):
+            mask_for([lazyaccel.Device("nope", 0)])

@@ -175,6 +175,10 @@ def test_cpus_are_bound_to_the_devices_node(cpus):
     assert affinity(cpus, rank=4) == (cpus, "")
 
 
+def test_binding_goes_by_its_own_devices_not_its_peers(cpus):
+    assert affinity(cpus, "--bind-cpus", "--keep-peers", rank=4) == (cpus[1:], "")
+
+
 def test_binding_never_leaves_the_allowed_cpus(cpus):
     bound, complaint = affinity(cpus[:1], "--bind-cpus", rank=4)
     assert bound == cpus[:1]

@@ -6,6 +6,7 @@ import pytest
 import lazyaccel
 from lazyaccel import LazyAccelError, pin
 from lazyaccel._workers.launch import pinned_env
+from lazyaccel.testing import simulate
 from support import needs
 from support.launching import BATCH_SCRIPT, MASK, STEP, restored_environ, torchrun  # noqa: F401
 from support.machine import gpu_uuid
@@ -44,13 +45,19 @@ def test_a_pinned_process_uses_device_0(environ):
 
 @pytest.mark.parametrize(
     "variables",
-    [{}, BATCH_SCRIPT, {**torchrun(3), MASK: ""}, {**torchrun(3), "LAZYACCEL_BACKEND": "cpu"}],
-    ids=["no launcher", "batch script", "empty mask", "cpu"],
+    [
+        pytest.param({}, id="no launcher"),
+        pytest.param(BATCH_SCRIPT, id="batch script"),
+        pytest.param({**STEP, "SLURM_LOCALID": "0", "SLURM_PTY_PORT": "1"}, id="srun --pty bash"),
+        pytest.param({**torchrun(3), MASK: ""}, id="empty mask"),
+        pytest.param({**torchrun(3), "LAZYACCEL_BACKEND": "cpu"}, id="cpu"),
+    ],
 )
-def test_nothing_to_do(environ, variables):
+@pytest.mark.parametrize("options", [{}, {"virtual_rank": True, "keep_peers": True}])
+def test_nothing_to_do(environ, variables, options):
     environ.update(variables)
     before = dict(environ)
-    pin()
+    pin(**options)
     assert environ == before
 
 
@@ -151,6 +158,7 @@ def test_a_worker_given_the_marked_variables_ignores_its_parents_rank(environ):
         ("0", {"SLURM_GPU_BIND": "verbose,map_gpu:3,2,1,0", "SLURM_GPUS_ON_NODE": "1"}),
         ("1", {"SLURM_NTASKS_PER_GPU": "2", "SLURM_GPUS_ON_NODE": "1"}),
         ("3", {}),
+        ("6,7", {"SLURM_GPUS_PER_TASK": "2", "PMI_LOCAL_RANK": "3", "PALS_LOCAL_RANKID": "3"}),
     ],
     ids=str,
 )
@@ -210,6 +218,115 @@ def test_a_bound_tasks_own_workers_divide_its_devices(environ, rank, variables):
     pin(1)
     assert environ[MASK] == "4,5,6,7"
     assert child_pins(rank, env=variables) == ["5"]
+
+
+@pytest.mark.parametrize(("before", "after"), [("4,5,6,7", "7"), ("5", "5")])
+def test_flux_gives_a_task_all_of_the_jobs_devices_or_its_own(environ, before, after):
+    environ.update({"FLUX_TASK_LOCAL_ID": "3", MASK: before})
+    pin()
+    assert environ[MASK] == after
+
+
+# A virtual rank
+
+
+def told(variables=os.environ):
+    """The mask, and what torch and JAX take their device from."""
+    return [variables.get(name) for name in (MASK, "LOCAL_RANK", "JAX_LOCAL_DEVICE_IDS")]
+
+
+def child_ranks(arguments="", env=None):
+    """A child's local rank, and its mask once it has pinned."""
+    return shown(TRY_PIN, f"show([lazyaccel.local_rank(), *try_pin({arguments})])", env=env)
+
+
+@pytest.mark.parametrize(
+    "launcher", [torchrun(3), {"OMPI_COMM_WORLD_LOCAL_RANK": "3"}, {**STEP, "SLURM_LOCALID": "3"}]
+)
+def test_frameworks_are_told_0_and_local_rank_tells_the_truth(environ, launcher):
+    environ.update(launcher)
+    for _ in range(2):
+        pin(per_worker=2, virtual_rank=True)
+        assert told() == ["6,7", "0", "0,1"]
+        assert lazyaccel.local_rank() == 3
+    assert {**launcher, "LOCAL_RANK": "0"}.items() <= environ.items()
+    assert child_ranks() == [3, "6,7"]
+
+
+def test_a_virtual_rank_with_no_launcher_is_the_one_given():
+    pin(2, virtual_rank=True)
+    assert (told(), lazyaccel.local_rank()) == (["2", "0", "0"], 2)
+    assert child_ranks() == [2, "2"]
+
+
+@pytest.mark.parametrize("parent", [{}, torchrun(1), {"MPT_LRANK": "1"}, {"MPT_LRANK": "5"}])
+@pytest.mark.parametrize(("keep_peers", "mask"), [(False, "5"), (True, "5,6,7,0,1,2,3,4")])
+def test_a_worker_given_a_virtual_rank_knows_it(environ, parent, keep_peers, mask):
+    environ.update(parent)
+    variables = lazyaccel.worker_env(5, virtual_rank=True, keep_peers=keep_peers)
+    assert told(variables) == [mask, "0", "0"]
+    assert child_ranks(env=variables) == child_ranks("5", env=variables) == [5, mask]
+
+
+def test_a_task_that_slurm_has_bound_is_still_told_0(environ):
+    environ.update({**STEP, "SLURM_LOCALID": "3", "SLURM_GPUS_PER_TASK": "2", MASK: "6,7"})
+    pin(virtual_rank=True)
+    assert told() == ["6,7", "0", "0,1"]
+    assert child_ranks() == [3, "6,7"]
+
+
+@pytest.mark.parametrize(("launcher", "rank"), [(torchrun(3), None), ({}, 3)])
+def test_a_pinned_process_can_still_be_told_0(environ, launcher, rank):
+    environ.update(launcher)
+    pin(rank, keep_peers=True)
+    pin(rank, virtual_rank=True)
+    assert told() == ["3,4,5,6,7,0,1,2", "0", "0"]
+    assert child_ranks() == [3, "3,4,5,6,7,0,1,2"]
+
+
+@pytest.mark.parametrize("outer", [torchrun(1), {"OMPI_COMM_WORLD_LOCAL_RANK": "1"}])
+@pytest.mark.parametrize("inner", [0, 2])
+def test_an_inner_torchruns_ranks_are_true(environ, outer, inner):
+    environ.update(outer)
+    pin(per_worker=4, virtual_rank=True)
+    variables = {**torchrun(inner), "TORCHELASTIC_ERROR_FILE": "inner.json"}
+    assert child_ranks(env=variables) == [inner, str(4 + inner)]
+
+
+def test_a_simulation_takes_its_virtual_rank_with_it(environ):
+    environ.update(torchrun(1))
+    before = dict(environ)
+    with simulate(rocm=2):
+        pin(virtual_rank=True)
+        assert environ["LOCAL_RANK"] == "0"
+    assert environ == before
+
+
+# Peers
+
+
+def test_peers_stay_visible_and_are_not_dealt_again(environ):
+    environ.update({**torchrun(1), MASK: "4,5,6,7"})
+    pin(keep_peers=True)
+    pin(keep_peers=True)
+    assert [environ[MASK]] == child_pins() == child_pins("1") == ["5,6,7,4"]
+    assert "the rest being peers'" in child_pins("2")[2]
+    with pytest.raises(LazyAccelError, match="needs 2 devices, but only 1"):
+        pin(per_worker=2)
+
+
+def test_an_inner_launcher_divides_only_the_ranks_own_devices(environ):
+    environ["OMPI_COMM_WORLD_LOCAL_RANK"] = "3"
+    pin(per_worker=2, keep_peers=True)
+    assert child_pins(env=torchrun(1)) == ["7"]
+    assert child_pins("keep_peers=True", env=torchrun(1)) == ["7,0,1,2,3,4,5,6"]
+    assert "no device is left for rank 2" in child_pins(env=torchrun(2))[2]
+
+
+def test_keeping_peers_does_not_share_them():
+    with pytest.raises(LazyAccelError, match="no device is left for rank 8"):
+        pin(8, keep_peers=True)
+    assert lazyaccel.worker_env(9, keep_peers=True, share=True) == {MASK: "1,2,3,4,5,6,7,0"}
 
 
 # Too late

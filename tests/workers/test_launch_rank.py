@@ -1,3 +1,5 @@
+import os
+import subprocess
 import sys
 
 import pytest
@@ -14,8 +16,14 @@ VARIABLES = [
     "MPI_LOCALRANKID",
     "MV2_COMM_WORLD_LOCAL_RANK",
     "MVP_COMM_WORLD_LOCAL_RANK",
+    "HOROVOD_LOCAL_RANK",
+    "MPT_LRANK",
+    "FLUX_TASK_LOCAL_ID",
+    "PALS_LOCAL_RANKID",
+    "PMI_LOCAL_RANK",
     "SLURM_LOCALID",
 ]
+PTY = {**STEP, "SLURM_PTY_PORT": "40405"}
 PRINT_RANK = "import lazyaccel; print(lazyaccel.local_rank())"
 
 
@@ -55,11 +63,38 @@ def test_a_bad_rank_is_quoted_rather_than_passed_over(environ, text):
         pytest.param({"SLURM_STEP_ID": "0"}, 0, id="srun"),
         pytest.param({"SLURM_STEPID": "3"}, 0, id="old srun"),
         pytest.param({OPEN_MPI: "2"}, 2, id="mpirun in a batch script"),
+        pytest.param({"PALS_LOCAL_RANKID": "0"}, 0, id="PALS in a batch script"),
+        pytest.param(PTY, None, id="srun --pty bash"),
+        pytest.param({**PTY, "PMI_LOCAL_RANK": "0"}, None, id="the same on a Cray"),
+        pytest.param({**PTY, **torchrun(0)}, 0, id="torchrun in that shell"),
+        pytest.param({**PTY, "SLURM_LOCALID": "1"}, 1, id="srun in that shell"),
+        pytest.param({**PTY, "SLURM_STEP_NUM_TASKS": "4"}, 0, id="its first task"),
     ],
 )
 def test_slurms_rank_0_counts_only_under_srun(environ, extra, rank):
     environ.update({**BATCH_SCRIPT, **extra})
     assert lazyaccel.local_rank() == rank
+
+
+@needs.linux
+@pytest.mark.parametrize(
+    ("terminal", "tasks", "script", "rank"),
+    [
+        pytest.param(True, 1, '"$@"; :', None, id="srun --pty bash"),
+        pytest.param(True, 8, '"$@"; :', None, id="srun -n 8 --pty bash"),
+        pytest.param(True, 1, 'exec "$@"', None, id="srun --pty python"),
+        pytest.param(True, 8, 'exec "$@"', 0, id="srun -n 8 --pty python"),
+        pytest.param(False, 1, 'exec "$@"', 0, id="srun python, from such a shell"),
+        pytest.param(False, 8, '"$@"; :', 0, id="srun -n 8 job.sh, from such a shell"),
+    ],
+)
+def test_a_task_on_a_terminal(environ, terminal, tasks, script, rank):
+    environ.update(PTY, SLURM_LOCALID="0", SLURM_STEP_NUM_TASKS=str(tasks))
+    task = ["sh", "-c", f"export SLURM_TASK_PID=$$; {script}", "sh", sys.executable, "-c"]
+    master, slave = os.openpty()
+    with open(master), open(slave):
+        stdin = slave if terminal else subprocess.DEVNULL
+        assert subprocess.check_output([*task, PRINT_RANK], stdin=stdin, text=True) == f"{rank}\n"
 
 
 @pytest.mark.parametrize("inner", VARIABLES[:-1])
@@ -86,8 +121,9 @@ def launch(variables, *command):
         (torchrun(1), {OPEN_MPI: "2"}),
         (torchrun(1), {**STEP, "SLURM_LOCALID": "2"}),
         ({"MPI_LOCALRANKID": "1"}, {**STEP, "SLURM_LOCALID": "2"}),
+        ({"FLUX_TASK_LOCAL_ID": "1"}, {**STEP, "SLURM_LOCALID": "2"}),
     ],
-    ids=["torchrun, mpirun", "torchrun, srun", "hydra, srun"],
+    ids=["torchrun, mpirun", "torchrun, srun", "hydra, srun", "flux, srun"],
 )
 def test_the_inner_launcher_wins_in_either_order(pair, flipped):
     outer, inner = pair[::-1] if flipped else pair

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import pytest
 from support import needs
 from support.launching import BATCH_SCRIPT, EXEC, MASK, STEP, restored_environ  # noqa: F401
 from support.machine import gpu_uuid
-from support.running import cli, run
+from support.running import cli, program, run
 
 pytestmark = pytest.mark.slow
 
@@ -76,6 +77,36 @@ def test_torchrun_under_srun_runs_exec(torchrun, launch, worker, environ):
     assert found == [(0, 7), (1, 5)]
 
 
+def framework(name, folder, *options):
+    return [*EXEC, *options, "--", sys.executable, program("choose_device"), name, folder]
+
+
+@needs.linux
+def test_device_mesh_needs_a_virtual_rank(torchrun, launch, tmp_path, environ):
+    environ[MASK] = "6,2"
+    command = [*torchrun, 2, "--no-python"]
+    with pytest.raises(AssertionError, match="invalid device ordinal 1"):
+        launch(*command, *framework("mesh", tmp_path / "unused"))
+    assert launch(*command, *framework("mesh", tmp_path, "--virtual-rank")) == [(0, 6), (1, 2)]
+
+
+@needs.linux
+def test_fabric_needs_its_peers_too(torchrun, launch, tmp_path, environ):
+    needs.module("lightning_fabric")
+    environ[MASK] = "6,2"
+    command = framework("fabric", tmp_path, "--virtual-rank", "--keep-peers")
+    assert launch(*torchrun, 2, "--no-python", *command) == [(0, 6, 2), (1, 2, 6)]
+
+
+@needs.linux
+def test_jax_under_mpirun_takes_the_ranks_own_devices(mpirun, launch, tmp_path, environ):
+    needs.module("jax")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        environ["JAX_COORDINATOR_ADDRESS"] = f"127.0.0.1:{free.getsockname()[1]}"
+    command = framework("jax", tmp_path, "--virtual-rank", "--per-worker", 2)
+    assert launch(*mpirun, 2, *command) == [(0, 0, 1), (1, 2, 3)]
+
+
 @needs.linux
 def test_mpirun_runs_exec(mpirun, launch, worker):
     found = launch(*mpirun, 4, *EXEC, "--per-worker", 2, "--", sys.executable, worker)
@@ -120,6 +151,23 @@ def test_multiprocessing(machine, tmp_path):
     )
     done = run(tmp_path / "main.py")
     assert done.stdout == f"{[(rank, gpu_uuid(rank)) for rank in range(3)]}\n", done.stderr
+
+
+@needs.linux
+def test_a_forkservers_worker_loses_a_pin_made_after_the_server_started(machine, tmp_path):
+    machine.nvidia(3)
+    (tmp_path / "main.py").write_text(
+        "import multiprocessing, lazyaccel\n"
+        "def count(method):\n"
+        "    with multiprocessing.get_context(method).Pool(1) as pool:\n"
+        "        return pool.apply(lazyaccel.device_count)\n"
+        "if __name__ == '__main__':\n"
+        "    count('forkserver')\n"
+        "    lazyaccel.pin(1)\n"
+        "    print(count('forkserver'), count('spawn'))\n"
+    )
+    done = run(tmp_path / "main.py")
+    assert done.stdout == "3 1\n", done.stderr
 
 
 @needs.cuda_python

@@ -2,14 +2,15 @@
 
 from ..._detect.queries import devices
 from . import _numa
+from ._mark import without_peers
 
 
 def bind_cpus(backend: str | None = None) -> str | None:
-    """Narrow the allowed CPUs to the visible devices' NUMA nodes, or return why it cannot be.
+    """Narrow the allowed CPUs to its own devices' NUMA nodes, or return why it cannot be.
 
     With no device, or a single node, there is nothing to be near to, and nothing to report.
     """
-    found = devices(backend, details=False)
+    found = without_peers(devices(backend, details=False))
     if not found:
         return None
     allowed = _numa.allowed_cpus()
@@ -18,7 +19,7 @@ def bind_cpus(backend: str | None = None) -> str | None:
     if _numa.node_count() == 1:
         return None
     if any(device.numa_node is None for device in found):
-        found = devices(backend)
+        found = without_peers(devices(backend))
     nodes = {device.numa_node for device in found if device.numa_node is not None}
     if not nodes or any(device.numa_node is None for device in found):
         return "the device's NUMA node is not known"

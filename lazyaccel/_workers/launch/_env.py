@@ -9,25 +9,66 @@ from ..._detect.choice import OVERRIDE_VARIABLE, is_built
 from ..._detect.queries import default_backend, first_accelerator
 from ..._errors import LazyAccelError
 from ..._words import counted
+from . import _mark, _virtual
+from ._launchers import TORCHRUN
+from ._mask import in_order
 
 
 def worker_env(
-    rank: int, *, backend: str | None = None, per_worker: int = 1, share: bool = False
+    rank: int,
+    *,
+    backend: str | None = None,
+    per_worker: int = 1,
+    share: bool = False,
+    virtual_rank: bool = False,
+    keep_peers: bool = False,
 ) -> dict[str, str]:
-    """Return the variables that leave a worker only its own devices. Nothing is changed here.
+    """Return the variables that give a worker its own devices. Nothing is changed here.
 
     Rank 0 gets the first `per_worker` of the devices that this process can see, rank 1 the next,
     and so on. A rank for which none are left is an error, unless `share` lets the ranks wrap
     around. With no accelerator, or one that has no mask, there is nothing to set.
 
+    `virtual_rank` also tells torch, Lightning and JAX that the worker's device is number 0, while
+    its `local_rank()` gives `rank`. `keep_peers` leaves the other devices visible, after its own.
+
     Raises:
-        LazyAccelError: No device is left for this rank, or the devices cannot be told.
+        LazyAccelError: No device is left for this rank, the devices cannot be told, or the
+            vendor's mask cannot put them first.
         ValueError: An argument makes no sense.
     """
     rank, per_worker = whole("rank", rank, least=0), whole("per_worker", per_worker, least=1)
     name = meant(backend)
     if name is None:
         return {}
+    masks = deal(name, rank, per_worker, share, keep_peers)
+    if not (masks and virtual_rank):
+        return masks
+    # The worker now has a rank, so its own pin() needs the mark.
+    truth = {**os.environ, TORCHRUN.variable: str(rank)}
+    mark = _mark.as_variable(name, rank, masks, per_worker, truth)
+    return {**masks, **_virtual.applied(truth, per_worker), **mark}
+
+
+def pinned_env(rank: int, *, backend: str | None = None, per_worker: int = 1) -> dict[str, str]:
+    """`worker_env`, with the mark that makes the worker's own `pin()` change nothing."""
+    masks = worker_env(rank, backend=backend, per_worker=per_worker)
+    if not masks or (name := meant(backend)) is None:
+        return {}
+    truth = _virtual.undone(os.environ)
+    return {**masks, **_mark.as_variable(name, int(rank), masks, int(per_worker), truth)}
+
+
+def deal(
+    name: str,
+    rank: int,
+    per_worker: int,
+    share: bool = False,
+    keep_peers: bool = False,
+    *,
+    own_only: bool = False,
+) -> dict[str, str]:
+    """The masks for a rank. With `own_only`, it gets none of this process's peers' devices."""
     found = registry.inventory(name)
     if found.state in ("unknown", "broken"):
         raise LazyAccelError(
@@ -37,11 +78,14 @@ def worker_env(
     visible = found.visible
     if not visible:
         return {}
-    workers = len(visible) // per_worker
+    count = len(_mark.without_peers(visible) if own_only else visible)
+    workers = count // per_worker
     first = rank % max(workers, 1) * per_worker
-    variables = registry.get(name).restrict(visible[first : first + per_worker])
+    rotated = visible[first:] + visible[:first]
+    variables = in_order(name, rotated if keep_peers else rotated[:per_worker])
     if variables and (workers == 0 or (rank >= workers and not share)):
-        seen = f"{counted(len(visible), f'{name} device')} can be seen"
+        seen = counted(count, f"{name} device")
+        seen += " can be seen" if count == len(visible) else " can be used, the rest being peers'"
         seen += f" ({found.reason})" if found.reason else ""
         if workers == 0:
             raise LazyAccelError(f"each worker needs {per_worker} devices, but only {seen}.")

@@ -33,6 +33,14 @@ def own_variables() -> dict[str, str] | None:
     return _variables("self")
 
 
+def reads_a_terminal(pid: int | None) -> bool | None:
+    """Whether a process's standard input is a pseudo-terminal, or None if that cannot be seen."""
+    try:
+        return os.readlink(f"/proc/{pid}/fd/0").startswith("/dev/pts/") if pid else None
+    except OSError:
+        return None
+
+
 def _variables(process: str) -> dict[str, str] | None:
     text = _read(process, "environ")
     if text is None:

@@ -4,18 +4,35 @@ import os
 import re
 
 from ..._host import files
+from . import _lineage
 
 _FIRST_RESERVED_STEP = 0xFFFFFFF0  # the batch script, salloc's shell and the like
 
 
-def is_task() -> bool:
-    """Whether srun started this. A batch script has SLURM_LOCALID=0 too, and hands it to all."""
+def is_worker() -> bool:
+    """Whether SLURM_LOCALID is a rank. A batch script or a shell has 0 too, and hands it to all."""
     if os.environ.get("SLURM_LOCALID") != "0":
         return True
+    return is_in_a_step() and not _is_interactive()
+
+
+def is_in_a_step() -> bool:
+    """Whether srun started this process or one of its ancestors."""
     step = files.number(_setting("SLURM_STEP_ID", "SLURM_STEPID"))
     if step is None:
         return not _setting("SLURM_JOB_ID", "SLURM_JOBID")
     return step < _FIRST_RESERVED_STEP
+
+
+def _is_interactive() -> bool:
+    """Whether this is under the shell of `srun --pty bash`, or is a lone `srun --pty python`."""
+    if not _setting("SLURM_PTY_PORT"):
+        return False
+    # Any step started from such a shell inherits the port, but its tasks have no terminal.
+    has_terminal = _lineage.reads_a_terminal(files.number(_setting("SLURM_TASK_PID")))
+    if (files.number(_setting("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")) or 1) == 1:
+        return has_terminal is not False
+    return has_terminal is True and not is_this_process()
 
 
 def is_this_process() -> bool:
