@@ -40,12 +40,7 @@ def code_in(
 
 def candidates() -> list[str]:
     """The installed packages that may have libraries, by their distributions' records."""
-    names: set[str] = set()
-    for site in sys.path:
-        for owned, libraries in _distributions(str(site) or "."):
-            if libraries is None or libraries:
-                names.update(owned)
-    return sorted(names)
+    return sorted({name for site in sys.path for name in _recorded(str(site) or ".")})
 
 
 def has_cudnn() -> bool:
@@ -70,12 +65,7 @@ def of(package: str) -> list[str]:
     found: list[str] = []
     for folder in packages.folders(package):
         found += _walk(folder)
-        # flash_attn's library lies beside its folder, and auditwheel's go in NAME.libs.
-        site = os.path.dirname(folder)
-        for owned, libraries in _distributions(site):
-            if package in owned:
-                strays = (path for path in libraries or () if path.split("/")[0] not in owned)
-                found += (f"{site}/{path}" for path in strays)
+        found += _recorded(os.path.dirname(folder)).get(package, ())
     if not found and _is_library(module := packages.origin(package) or ""):
         found.append(module)
     return found
@@ -101,20 +91,27 @@ def _is_library(path: str) -> bool:
 
 
 @cached
-def _distributions(site: str) -> list[tuple[set[str], list[str] | None]]:
-    """Each one's top-level names, and its libraries; None where its record does not list them."""
-    found: list[tuple[set[str], list[str] | None]] = []
+def _recorded(site: str) -> dict[str, list[str]]:
+    """The packages that a folder's distributions may give libraries, with any that lie apart."""
+    found: dict[str, list[str]] = {}
     for entry in files.names_real(site):
-        if entry.endswith((".dist-info", ".egg-info")):
-            paths = [line.partition(",")[0] for line in _lines(f"{site}/{entry}/RECORD")]
-            folders = {path.partition("/")[0] for path in paths if "/" in path} - {"__pycache__"}
-            libraries = [path for path in paths if _is_library(path)]
-            modules = {path.partition(".")[0] for path in libraries if "/" not in path}
-            if owned := set(filter(str.isidentifier, folders)) or modules:
-                found.append((owned, libraries))
-            elif not paths or any(path.endswith(".pth") for path in paths):  # Debian's, or editable
-                names = _lines(f"{site}/{entry}/top_level.txt") or [entry.split("-")[0]]
-                found.append((set(filter(str.isidentifier, names)), None))
+        if not entry.endswith((".dist-info", ".egg-info")):
+            continue
+        namesake = entry.replace("-", ".").partition(".")[0].lower()
+        paths = [line.partition(",")[0] for line in _lines(f"{site}/{entry}/RECORD")]
+        tops = {path.partition("/")[0] for path in paths} - {"__pycache__"}
+        folders = set(filter(str.isidentifier, tops))
+        for path in filter(_is_library, paths):
+            if (top := path.partition("/")[0]) in folders:
+                found.setdefault(top, [])
+                continue
+            # flash_attn's library lies beside its folder, and auditwheel's go in NAME.libs.
+            for owner in folders & {namesake} or folders or [top.partition(".")[0]]:
+                found.setdefault(owner, []).append(f"{site}/{path}")
+        if not folders and (not paths or any(path.endswith(".pth") for path in paths)):
+            # Debian's distributions list no files, and an editable one's are elsewhere.
+            for name in _lines(f"{site}/{entry}/top_level.txt") or [namesake]:
+                found.setdefault(name, [])
     return found
 
 

@@ -88,8 +88,9 @@ def test_libraries_outside_the_folder_are_found_through_the_record(install):
     }
     paths = {"attention/__init__.py": TRAP, "tools/__init__.py": TRAP, **outside}
     record = "".join(f"{path},sha256=x,1\r\n" for path in paths)
-    install({**paths, "fast_attention-2.8.dist-info/RECORD": record})
+    install({**paths, "attention-2.8.dist-info/RECORD": record})
     assert builds("attention")[0].archs == ("sm_80", "sm_90")
+    assert builds("tools") == ()
     assert "attention" in device_code.extensions()
 
 
