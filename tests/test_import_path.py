@@ -34,8 +34,8 @@ def test_the_cold_path_imports_these_modules_and_no_others(machine, install, mas
     on_import, on_asking = (line.split() for line in done.stdout.splitlines())
     assert on_import == ["lazyaccel", "lazyaccel._host"]
     assert {name.removeprefix("lazyaccel.") for name in on_asking} == {
-        *("lazyaccel", "_records", "_backends", "_backends._masks"),
-        *("_backends.cuda", "_backends.cuda._mask", "_backends.cuda._scan"),
+        *("lazyaccel", "_records", "_backends", "_backends.cuda", "_backends.cuda._scan"),
+        *(("_backends._masks", "_backends.cuda._mask") if mask else ()),
         *("_detect", "_detect.builds", "_detect.choice", "_detect.registry"),
         *("_host", "_host.files", "_host.packages", "_host.pci"),
     }

@@ -54,7 +54,7 @@ class Backend:
             "the framework first; init() will then run the queued callbacks."
         )
 
-    def objection(self, inventory: Inventory, build: "Build | hints.Any") -> str | None:
+    def objection(self, inventory: Inventory, build: Build) -> str | None:
         """Why a build can run on none of the visible devices, in words that follow its name.
 
         A build whose `archs` are `()` needs no code, and asks only whether its runtime can start.

@@ -20,6 +20,8 @@ _TEXT = (str, type(None))
 _SHAPE = [{"type": str, "names": [_TEXT], "error": _TEXT, "dist_backend": _TEXT}]
 SHAPES = {f"{package}{end}": _SHAPE for package in builds.ASKABLE for end in ("", ", masked")}
 
+Masks = tuple[tuple[str, str | None], ...]  # as the child is to have them: None unsets one
+
 
 class Stranger(Backend):
     """A backend that torch has and lazyaccel does not know."""
@@ -33,41 +35,40 @@ class Stranger(Backend):
 
 
 def strangers(taken: Container[str]) -> Iterator[Stranger]:
-    for report in _answer("torch", (), False).value or ():
+    for report in _answer("torch", ()).value or ():
         name = report["type"]
         if name not in taken and name.isascii() and name.isidentifier():
             yield Stranger(report)
 
 
 def settle(backend: Backend, found: Inventory, masked: bool) -> Inventory:
-    """What the frameworks built for a backend make of it. If none can say, `found` stands."""
-    masks = tuple((name, os.environ[name]) for name in backend.masks if name in os.environ)
-    if masked and masks:  # Only the framework knows how its runtime reads them.
-        seen = _settle(backend, found, masks, True)
-        if seen.state == "absent" and (whole := _settle(backend, found, masks, False)).devices:
-            names = tuple(name for name, _ in masks)
-            reason = f"the framework finds no device under {' and '.join(names)}"
-            return whole.showing((), reason).replace(variables=names)
-        return seen.showing(range(len(seen.devices))) if seen.devices else seen
-    seen = _settle(backend, found, masks, False)
-    return seen.showing(range(len(seen.devices))) if masked and seen.devices else seen
+    """What the frameworks built for a backend make of it. If none has a device, `found` stands."""
+    masks = {name: os.environ[name] for name in backend.masks if name in os.environ}
+    unmasked = tuple((name, None) for name in masks)
+    # Only the framework knows how its runtime reads the masks.
+    seen = _settle(backend, found, tuple(masks.items()) if masked else unmasked)
+    if seen.devices:
+        return seen.showing(range(len(seen.devices))) if masked else seen
+    if masked and masks and (whole := _settle(backend, found, unmasked)).devices:
+        reason = f"the framework finds no device under {' and '.join(masks)}"
+        return whole.showing((), reason).replace(variables=tuple(masks))
+    return seen
 
 
-def _settle(
-    backend: Backend, found: Inventory, masks: tuple[tuple[str, str], ...], masked: bool
-) -> Inventory:
+def _settle(backend: Backend, found: Inventory, masks: Masks) -> Inventory:
     refusals: list[str] = []
     for package in builds.ASKABLE:
         if not builds.is_built(backend.name, package):
             continue
-        # Without the masks their values do not matter, and one answer serves for all.
-        answer = _answer(package, masks if masked else tuple(name for name, _ in masks), masked)
-        for report in answer.value or ():
+        for report in _answer(package, masks).value or ():
             if report["type"] == (backend.device_type or backend.name):
-                found = _as_inventory(backend.name, package, report)
-                if found.devices:
-                    return found.replace(refused_by=tuple(refusals))
+                said = _as_inventory(backend.name, package, report)
+                if said.devices:
+                    return said.replace(refused_by=tuple(refusals))
                 refusals.append(package)
+                # That a framework finds nothing does not show that nothing is there.
+                both = found.replace(reason=f"{found.reason}; {said.reason}")
+                found = said if said.state == "broken" else both
     return found
 
 
@@ -82,12 +83,11 @@ def _as_inventory(name: str, package: str, report: dict[str, Any]) -> Inventory:
 
 
 @once
-def _answer(package: str, masks: tuple[Any, ...], masked: bool) -> Answer:
+def _answer(package: str, masks: Masks) -> Answer:
     if os.environ.get(_IS_CHILD):
         return Answer(failure="was not started")
-    env: dict[str, str | None] = {} if masked else dict.fromkeys(masks)
-    key = f"{package}, masked" if masked else package
-    return ask(key, f"{__name__}:ask_{package}", {**env, _IS_CHILD: "1"})
+    key = f"{package}, masked" if any(value is not None for _, value in masks) else package
+    return ask(key, f"{__name__}:ask_{package}", {**dict(masks), _IS_CHILD: "1"})
 
 
 def ask_torch() -> list[dict[str, Any]]:

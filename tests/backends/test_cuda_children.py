@@ -112,6 +112,13 @@ def test_nodes_that_are_yet_to_be_created(machine, reports):
     assert field("uuid", details=False) == [gpu_uuid(0), gpu_uuid(2)]
 
 
+def test_a_container_that_left_no_mark(machine, monkeypatch):
+    machine.nvidia(1).remove("dev/nvidia0", "dev/nvidiactl")
+    monkeypatch.setenv("STAND_IN_NVML_INIT", "12")  # library not found
+    found = registry.inventory("cuda")
+    assert (found.state, found.cause) == ("denied", "container")
+
+
 def test_gvisor_learns_uuids_only_when_the_mask_needs_them(
     machine, reports, monkeypatch, stand_in_calls
 ):
@@ -238,6 +245,7 @@ class TestBadNews:
         assert lazyaccel.device_count("cuda") == 2
         with pytest.raises(lazyaccel.LazyAccelError):
             lazyaccel.worker_env(0, per_worker=3)
+        assert lazyaccel.worker_env(1)["CUDA_VISIBLE_DEVICES"] == gpu_uuid(2)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
         assert field("uuid", details=False) == [gpu_uuid(2)]
 
@@ -264,6 +272,7 @@ class TestBadNews:
         reports(nvml.gpu(0, kind="mig"), nvml.gpu(1))
         assert self.troubles() == [("mig", gpu_address(0))]
         assert field("uuid", details=False) == [gpu_uuid(1)]
+        assert lazyaccel.worker_env(0)["CUDA_VISIBLE_DEVICES"] == gpu_uuid(1)
 
     @pytest.mark.parametrize(("fault", "cause"), [("18", "mismatch"), ("crash", "no-answer")])
     def test_nvml_that_fails_says_why(self, machine, monkeypatch, fault, cause):

@@ -138,3 +138,10 @@ def test_the_real_torch_reports_a_backend_that_is_added_to_it(torch):
     assert reports["cuda"] == {"names": [], "error": None, "dist_backend": "nccl"}
     assert reports["acme"]["names"] == [None, None]
     assert reports["acme"]["error"]  # It has no kernels.
+
+
+def test_a_framework_that_finds_nothing_leaves_the_doubt(torch_that, virtual_mac):
+    torch_that("mps 0")
+    probe = lazyaccel.probe("mps")
+    assert probe.state == "unknown"
+    assert probe.reason.endswith("torch itself was asked, and finds no device")

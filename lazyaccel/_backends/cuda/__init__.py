@@ -5,13 +5,13 @@ import os
 from ..._host import hints
 from ..._records import Build, Device, Inventory, Sign
 from .. import Backend
-from . import _mask, _scan
+from . import _scan
 
 
 class Cuda(Backend):
     name = "cuda"
     dist_backend = "nccl"
-    masks = (_mask.MASK, _mask.ORDER)
+    masks = (_scan.MASK, _scan.ORDER)
 
     def scan(self, details: bool) -> Inventory:
         found = _scan.from_files()
@@ -23,10 +23,19 @@ class Cuda(Backend):
         return _nvml.detailed(found) if details else found
 
     def select(self, inventory: Inventory) -> Inventory:
-        return _mask.select(inventory, os.environ.get(_mask.MASK))
+        assert isinstance(inventory, _scan.Gpus)
+        mask = os.environ.get(_scan.MASK)
+        if mask is None and inventory.is_uniform and not inventory.has_mig:
+            return super().select(inventory)
+        from ._mask import select
+
+        return select(inventory, mask)
 
     def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
-        return {_mask.MASK: _mask.mask_for(devices, self.scan(False))}
+        from ..._detect.registry import inventory  # which knows what NVML has said since the scan
+        from ._mask import mask_for
+
+        return {_scan.MASK: mask_for(devices, inventory(self.name, masked=False))}
 
     def signs(self, process: "hints.Process") -> Sign | None:
         from ._runtime import signs
@@ -38,9 +47,7 @@ class Cuda(Backend):
 
         start()
 
-    def objection(self, inventory: Inventory, build: "Build | hints.Any") -> str | None:
-        if not isinstance(build, Build):  # defer() still gives a toolkit's version
-            build = Build("", "cuda", build, ())
+    def objection(self, inventory: Inventory, build: Build) -> str | None:
         gpus = _scan.possibly_visible(inventory)
         if not any(gpu.arch is None or gpu.arch in (build.archs or ()) for gpu in gpus):
             from ._arch import no_code

@@ -6,9 +6,8 @@ from _collections_abc import Mapping
 from ..._host import files, once
 from ..._records import Device, Inventory, Record
 from .. import _masks
-from ._scan import Gpu, Gpus
+from ._scan import MASK as MASK, ORDER as ORDER, Gpu, Gpus
 
-MASK, ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 RANKS = "lazyaccel._backends.cuda._in_child:ask_driver"  # a key in snapshots, not a module
 
 # A GPU's position, and one of its MIG instances or None for all of it.
@@ -69,17 +68,17 @@ def _leading_integer(entry: str) -> tuple[int | None, str]:
     return -value if value and entry.startswith("-") else value, rest
 
 
-def select(found: Inventory, mask: str | None) -> Inventory:
+def select(found: Gpus, mask: str | None) -> Inventory:
     """Apply a mask, or None, to GPUs that may be of several models or in MIG mode."""
-    assert isinstance(found, Gpus)
     is_ordered = os.environ.get(ORDER) == "PCI_BUS_ID" or uses_uuids(mask or "")
     parsed = _parse(mask, found)
     if parsed.unknown_uuid and _lacks_a_uuid(found):
         from ._nvml import detailed
 
-        found = detailed(found)
-        if not (isinstance(found, Gpus) and found.devices):
-            return found
+        closer = detailed(found)
+        if not (isinstance(closer, Gpus) and closer.devices):
+            return closer
+        found = closer
         parsed = _parse(mask, found)
     gpus: tuple[Gpu, ...] | None = found.gpus
     if parsed.choices and not (is_ordered or found.is_uniform or found.has_mig):
@@ -100,12 +99,14 @@ def select(found: Inventory, mask: str | None) -> Inventory:
 def mask_for(devices: tuple[Device, ...], found: Inventory) -> str:
     """The mask that leaves only `devices` of those now visible, spelt as the present one is."""
     mask = os.environ.get(MASK)
-    if isinstance(found, Gpus) and found.has_mig:  # An index cannot name an instance.
-        if None in (uuids := [device.uuid for device in devices]):
-            from ..._errors import LazyAccelError
-
-            raise LazyAccelError("a MIG instance is chosen by its UUID, and NVML gave none")
+    has_mig, uuids = isinstance(found, Gpus) and found.has_mig, [each.uuid for each in devices]
+    # An index cannot name an instance, and a worker that has not asked NVML counts dead GPUs too.
+    if (has_mig or found.lost) and None not in uuids:
         return ",".join(map(str, uuids))
+    if has_mig:
+        from ..._errors import LazyAccelError
+
+        raise LazyAccelError("a MIG instance is chosen by its UUID, and NVML gave none")
     indices = [device.index or 0 for device in devices]
     if mask is None:
         return ",".join(map(str, indices))

@@ -48,6 +48,10 @@ def settle(found: Gpus) -> Inventory:
         gpus = [gpu.replace(instances=_mig.instances_in_files(gpu)) for gpu in found.gpus]
         return available(gpus, version, f"counted from files, since {asked.reason}")
     asked = _scan(version, "the GPUs' device nodes do not exist yet")
+    if not found.gpus and (_answer().value or {}).get("library_missing"):
+        # containerd and enroot leave no mark, but a host has the library with its driver.
+        reason = "the host has NVIDIA GPUs, but this container has neither their nodes nor NVML"
+        return Inventory("denied", reason, (), version, "container")
     return asked if asked.devices or (found.doubt == "missing-nodes" and not found.gpus) else found
 
 

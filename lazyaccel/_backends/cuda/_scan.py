@@ -11,6 +11,7 @@ from _collections_abc import Iterable
 from ..._host import cached, files, hints, pci
 from ..._records import Device, Inventory, Record
 
+MASK, ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 PROC = "/proc/driver/nvidia"
 #: The first driver branch that runs each major version of CUDA.
 #: Source: docs.nvidia.com/deploy/cuda-compatibility/minor-version-compatibility.html
@@ -243,7 +244,6 @@ def _as_gpu(address: str, fields: dict[str, str]) -> Gpu:
     return Gpu(device, files.number(fields.get("Device Minor", "")))
 
 
-@cached
 def _of_chip(pci_id: int) -> "dict[str, hints.Any]":
     return _architecture(next((n for first, last, n in _CHIPS if first <= pci_id <= last), None))
 
