@@ -26,6 +26,7 @@ FILES = {
 TREES = {name: ast.parse(path.read_text(encoding="utf-8")) for name, path in FILES.items()}
 TYPES_ONLY = ("lazyaccel._hints", "lazyaccel._typed")
 TOOLS = ("lazyaccel._tools.", "lazyaccel.cli.", "lazyaccel.testing.")
+TOOLS += ("lazyaccel._workers.template._in_template.",)  # Only the template's process loads it.
 TOOLS_PART = re.compile(r"lazyaccel\._backends\.(\w+\.)?_(tools|model|advice|trap|stand_in)$")
 
 
