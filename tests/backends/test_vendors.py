@@ -422,6 +422,7 @@ def test_weak_signs_cannot_tell(machine, tmp_path, empty_library):
     assert shown(code) == [[["npu", False], ["mps", False]], True]
 
 
+@needs.posix
 @pytest.mark.parametrize(
     ("backend", "module", "extension", "function"),
     [
