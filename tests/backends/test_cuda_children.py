@@ -274,7 +274,7 @@ class TestBadNews:
         assert field("uuid", details=False) == [gpu_uuid(1)]
         assert lazyaccel.worker_env(0)["CUDA_VISIBLE_DEVICES"] == gpu_uuid(1)
 
-    @pytest.mark.parametrize(("fault", "cause"), [("18", "mismatch"), ("crash", "no-answer")])
+    @pytest.mark.parametrize(("fault", "cause"), [("18", "mismatch"), ("crash", "no-child")])
     def test_nvml_that_fails_says_why(self, machine, monkeypatch, fault, cause):
         machine.nvidia(1)
         monkeypatch.setenv("STAND_IN_NVML_INIT", fault)

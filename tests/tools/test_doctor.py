@@ -41,7 +41,7 @@ def lazyaccel_alone(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _only_what_is_installed_here(install, machine, lazyaccel_alone, monkeypatch):
-    """Children run with -S, and so see no package but lazyaccel, pynvml and what a test installs."""
+    """Children run with -S, and so see only lazyaccel, pynvml and what a test installs."""
     monkeypatch.setenv("PYTHONPATH", f"{install({})}{os.pathsep}{lazyaccel_alone}")
     monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
 

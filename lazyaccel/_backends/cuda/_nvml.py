@@ -26,7 +26,8 @@ class Trouble(Record):
 
     The cause is "dead" (it omits a GPU that the driver lists, or cannot reach one), "mig" (MIG
     mode with no instance for us), "mismatch" (its version is not the kernel module's),
-    "no-bindings" (pynvml does not import) or "no-answer" (any other failure).
+    "no-bindings" (pynvml does not import), "refused" (it cannot start), "no-child" (its child
+    hung or died) or "no-answer" (it is not there to ask).
     """
 
     cause: str
@@ -135,9 +136,10 @@ def _filled_in(gpu: Gpu, match: Gpu | None) -> Gpu:
 def _troubles(gpus: list[Gpu], dead: list[Gpu]) -> Iterator[Trouble]:
     answer = _answer()
     if answer.failure:
-        yield Trouble("no-answer", f"the NVML child {answer.failure}")
+        yield Trouble("no-child", f"the NVML child {answer.failure}")
     elif (error := answer.value.get("error")) is not None:
-        yield Trouble(next((_CAUSES[s] for s in _CAUSES if s in error), "no-answer"), error)
+        other = "refused" if answer.value.get("state") in ("broken", "no-driver") else "no-answer"
+        yield Trouble(next((_CAUSES[s] for s in _CAUSES if s in error), other), error)
     else:
         # It also refuses the GPUs of other jobs, which is no trouble.
         errors = [each for each in answer.value["unreachable"] if each != _NO_PERMISSION]

@@ -119,7 +119,7 @@ def _jetson(control: str) -> Gpus:
     board = files.read("/proc/device-tree/compatible") or ""
     number = next((n for chip, n in _JETSON_CHIPS.items() if f"nvidia,{chip}" in board), None)
     gpu = Gpu(Device("cuda", **_architecture(number)))
-    return available([gpu], None, "the Jetson's integrated GPU can be used")
+    return available([gpu], kernel_version(), "the Jetson's integrated GPU can be used")
 
 
 def _from_driver(addresses: list[str], nodes: list[int]) -> Inventory:

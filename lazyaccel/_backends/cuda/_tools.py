@@ -4,7 +4,7 @@ from uuid import NAMESPACE_OID, uuid5
 
 from .._model import Model
 from .._tools import NUMBER, TEXT, BackendTools
-from . import _advice, _libcuda, _mask, _nvml, _properties
+from . import _advice, _arch, _libcuda, _mask, _nvml, _properties
 from ._trap import CudaTrap
 
 _IDENTITY = {"name": TEXT, "uuid": TEXT, "memory": NUMBER}
@@ -72,6 +72,9 @@ def _model(model: Model, count: int) -> None:
 TOOLS = BackendTools(
     remedies=_advice.REMEDIES,
     diagnose=_advice.diagnose,
+    explain=_advice.explain,
+    can_run=_arch.can_run,
+    suggest_build=_advice.suggest_build,
     list_devices=_libcuda.start_and_list,
     use_runtime=_use_runtime,
     model=_model,
