@@ -28,6 +28,7 @@ _DEFERRED = (
     *("torch.accelerator.is_available", "torch.accelerator.device_count"),
     *("torch.get_device_module", "torch.__config__.show", "torch.utils._triton.has_triton"),
     *("triton.backends.nvidia.driver.get_current_target", "getDeviceCount"),
+    *("cupy.is_available", "cupy.cuda.is_available"),
 )
 
 

@@ -434,6 +434,8 @@ def test_every_line_is_listed_also_behind_a_question_and_after_a_real_start(chec
     _, found = check(source, files=SMALL_TORCH)
     assert (culprit(found), other_lines(found)) == (("cuda", "subject.py", 2), [3, 4, 5])
     assert found["starts"][0]["cured_by_defer"] is False
+    _, found = check(source, "--defer")
+    assert (culprit(found), other_lines(found)) == (("cuda", "subject.py", 3), [5])
 
 
 def test_the_users_own_line_gets_the_replacement_first(check):

@@ -8,7 +8,7 @@ import pytest
 from lazyaccel._fork import stacks
 from support import acme, native, needs
 from support.running import run
-from support.watching import Script, injecting_folder, script, working_cuda
+from support.watching import SMALL_TORCH, Script, injecting_folder, script, working_cuda
 
 __all__ = ["injecting_folder", "script", "working_cuda"]  # fixtures
 
@@ -362,3 +362,18 @@ def test_a_culprit_in_a_notebook_shows_the_cells_line(working_cuda, tmp_path):
 )
 def test_only_a_question_in_an_installed_package_needs_defer(frames, expected):
     assert stacks.needs_defer(stack_of(frames)) is expected
+
+
+def test_an_error_offers_defer_for_a_question_in_an_installed_package(
+    script, working_cuda, install
+):
+    site = install(
+        {**SMALL_TORCH, "site-packages/eager.py": "import torch\ntorch.cuda.is_available()"}
+    )
+    source = f"""
+        sys.path.append({str(site / "site-packages")!r})
+        lazyaccel.watch()
+        import eager
+        show(error_of(lazyaccel.require_fork_safe))
+    """
+    assert "\n    lazyaccel.defer() answers that call" in script(source)

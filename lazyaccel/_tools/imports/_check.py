@@ -44,7 +44,7 @@ def check_import(
     # This shows whether defer() is the cure. It also finds the lines after the first, which never
     # reach the driver because a framework asks it only once.
     trial = first if defer else _Attempt.with_either_mask(module, from_here, True, timeout)
-    lines = first.lines + trial.lines
+    lines = first.starting_lines if defer else first.lines + trial.lines
     return check.replace(starts=tuple(_with_trial(s, trial.check, lines) for s in check.starts))
 
 
@@ -75,6 +75,8 @@ class _Attempt:
     ) -> None:
         #: Each line that started a runtime or, but for defer(), would have; with its backend.
         self.lines: list[tuple[str, Line]] = []
+        #: Those that did start one.
+        self.starting_lines: list[tuple[str, Line]] = []
         self._starts: dict[str, Start] = {}
         self._refusals: dict[Refusal, None] = {}
         heard: dict[str, Any] = {}
@@ -141,13 +143,20 @@ class _Attempt:
                 message = {"failure": f"the import did not finish in {timeout:g} s"}
             if fields := message.get("start"):
                 start = self._starts[fields["backend"]] = _as_start(fields)
-                self.lines += [(start.backend, start.culprit)] * start.certain
+                if start.certain:
+                    self._started_at(start.backend, start.culprit)
             elif fields := message.get("line"):
-                self.lines.append((fields[0], Line(**fields[1])))
+                self._started_at(fields[0], Line(**fields[1]))
+            elif fields := message.get("question"):
+                self.lines.append(("cuda", Line(**fields)))  # the only GPU that the child sees
             elif fields := message.get("refusal"):
                 self._refusals[Refusal(fields["call"], Line(**fields["at"]))] = None
             else:
                 heard.update(message)
+
+    def _started_at(self, backend: str, line: Line) -> None:
+        self.lines.append((backend, line))
+        self.starting_lines.append((backend, line))
 
 
 def _as_start(fields: dict[str, Any]) -> Start:

@@ -48,7 +48,7 @@ def main(channel: Channel, argument: str) -> None:
     watcher.repeat_listeners.append(lambda name: send(line=[name, _here(module)]))
     _on_reading(mask, lambda: send(has_read_mask=True))
     if is_deferred:
-        defer.listeners.append(lambda: send(line=["cuda", _here(module)]))
+        defer.listeners.append(lambda: send(question=_here(module)))
         for trap in watcher.traps.values():
             trap.refused = lambda call: send(refusal=Refusal(call, _here(module)))
         defer.defer()
