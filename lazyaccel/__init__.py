@@ -30,6 +30,7 @@ _PUBLIC = {
     "_tools.watch": "forbid_init watch",
     "_workers.launch": "local_rank mask_for pin worker_env",
     "_workers.pool": "Pool",
+    "_workers.template": "get_context",
 }
 
 TYPE_CHECKING = False

@@ -53,3 +53,4 @@ from ._workers.launch import (
     worker_env as worker_env,
 )
 from ._workers.pool import Pool as Pool
+from ._workers.template import get_context as get_context
