@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import IO, Any
 
@@ -45,8 +45,9 @@ class Child:
     """A child running `target(channel, argument)`, where `target` is "module:function".
 
     It ends on `close()` or when this process dies, and so does whatever it started, except on
-    Windows. Its output is discarded unless `stdout` and `stderr` say otherwise, as they would to
-    `subprocess`. Only `kill()` may be called while another thread is using it.
+    Windows or without its `own_session`. Its output is discarded unless `stdout` and `stderr` say
+    otherwise, as they would to `subprocess`. Only `kill()` and `wait()` may be called while another
+    thread is using it.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Child:
         env: Mapping[str, str | None] | None = None,  # changes to ours; None removes
         stdout: int | IO[Any] | None = subprocess.DEVNULL,
         stderr: int | IO[Any] | None = subprocess.DEVNULL,
+        own_session: bool = True,
     ) -> None:
         reap()
         if not sys.executable or (_is_frozen() and not hasattr(sys, "_lazyaccel_serves_children")):
@@ -71,14 +73,14 @@ class Child:
                 their_lifeline, lifeline = _pipe(theirs, ours)
                 # While we hold a reading end too, writing to a dead child cannot raise SIGPIPE.
                 self._held = [lifeline, their_reader] if _HAS_SIGPIPE else [lifeline]
-                ends, options = _pass_down(their_reader, their_writer, their_lifeline)
-                self._process = subprocess.Popen(
-                    _command(in_child(target), argument, ends),
-                    stdin=subprocess.DEVNULL,
+                self._process = self._launch(
+                    in_child(target),
+                    argument,
+                    (their_reader, their_writer, their_lifeline),
+                    _environment(env or {}),
                     stdout=stdout,
                     stderr=stderr,
-                    env=_environment(env or {}),
-                    **options,
+                    start_new_session=own_session,
                 )
                 self._channel = Channel(reader, writer, self.is_alive)
                 ours.pop_all()
@@ -118,10 +120,11 @@ class Child:
         if self not in _running:
             return
         with suppress(OSError):
-            if sys.platform == "win32":
-                self._process.kill()
-            elif self.is_alive() or not _exists(self.pid):  # Else its number is a stranger's now.
+            # If it has died and its number exists, that is a stranger's now.
+            if sys.platform != "win32" and (self.is_alive() or not _exists(self.pid)):
                 os.killpg(self.pid, signal.SIGKILL)
+        with suppress(OSError):
+            self._process.kill()  # It may lead no group, or not yet.
 
     def close(self) -> None:
         """End the child. One that is stuck in a driver is not waited for, but reaped later."""
@@ -139,6 +142,13 @@ class Child:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _launch(
+        self, target: str, argument: str, ends: Sequence[int], env: dict[str, str], **options: Any
+    ) -> subprocess.Popen[bytes]:
+        numbers, passing = _pass_down(*ends)
+        command = _command(target, argument, numbers)
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=env, **passing, **options)
 
     def _let_go(self) -> None:
         _running.remove(self)
@@ -248,7 +258,7 @@ def _pass_down(*descriptors: int) -> tuple[list[int], dict[str, Any]]:
             "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
             "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
         }
-    return list(descriptors), {"pass_fds": descriptors, "start_new_session": True}
+    return list(descriptors), {"pass_fds": descriptors}
 
 
 @after_fork

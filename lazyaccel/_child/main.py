@@ -34,27 +34,30 @@ def resolve(target: str) -> Any:
 
 def _die_with_parent(lifeline: int) -> None:
     """End when the lifeline closes. The parent holds its other end, and never writes."""
-    if _have_kernel_watch(lifeline):
+    doomed = os.getpid()
+    if sys.platform != "win32" and os.getpgid(0) == os.getsid(0) == doomed:
+        doomed = -doomed  # The whole group is its own.
+    if _have_kernel_watch(lifeline, doomed):
         return
     import threading
 
     def exit_on_close() -> None:
         os.read(lifeline, 1)
         if sys.platform != "win32":
-            os.killpg(0, signal.SIGKILL)
+            os.kill(doomed, signal.SIGKILL)
         os._exit(1)
 
     threading.Thread(target=exit_on_close, daemon=True).start()
 
 
-def _have_kernel_watch(lifeline: int) -> bool:
-    """Ask Linux to kill the whole group itself, which takes neither a thread nor the GIL."""
+def _have_kernel_watch(lifeline: int, doomed: int) -> bool:
+    """Ask Linux to do the killing itself, which takes neither a thread nor the GIL."""
     if sys.platform != "linux":
         return False
     import fcntl
 
     try:
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, doomed)
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     except OSError:  # an emulated kernel
