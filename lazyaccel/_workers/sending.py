@@ -1,4 +1,4 @@
-"""Prepares what a worker is sent: the parent's settings, and pickles."""
+"""What passes between a parent and any kind of worker: its settings, and pickles."""
 
 import io
 import multiprocessing
@@ -6,6 +6,8 @@ import os
 import pickle
 import sys
 from collections import ChainMap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from multiprocessing import spawn
@@ -14,19 +16,44 @@ from types import FunctionType
 from typing import Any
 
 from .._errors import LazyAccelError
+from .._host import no_fork
+
+
+class PreloadError(LazyAccelError):
+    """A template could not be made, and trying again would not help."""
+
+
+class WorkerTraceback(Exception):
+    """The `__cause__` of an exception from another process: its traceback there, as text."""
 
 
 def preparation(name: str) -> dict[str, Any]:
     """What `spawn.prepare` needs to give a worker this process's path, folder and main script."""
-    chosen = multiprocessing.get_start_method(allow_none=True)
-    data = spawn.get_preparation_data(name)
-    if chosen is None:  # That has fixed the start method, which is the application's to choose.
-        multiprocessing.set_start_method(None, force=True)
-        data.pop("start_method", None)
+    with no_fork:
+        chosen = multiprocessing.get_start_method(allow_none=True)
+        data = spawn.get_preparation_data(name)
+        if chosen is None:  # That has fixed the start method, which is the application's to choose.
+            multiprocessing.set_start_method(None, force=True)
+            data.pop("start_method", None)
     data["authkey"] = bytes(data["authkey"])  # Its own class refuses to be pickled.
     if not _has_main_script():
         data.pop("init_main_from_path", None)
     return data
+
+
+@contextmanager
+def importing_main() -> Iterator[None]:
+    """Meanwhile neither a pool nor multiprocessing starts a process, which would do the same."""
+    process: Any = multiprocessing.current_process()
+    process._inheriting = True
+    try:
+        yield
+    finally:
+        del process._inheriting
+
+
+def is_importing_main() -> bool:
+    return getattr(multiprocessing.current_process(), "_inheriting", False)
 
 
 def pickled(value: object, *, prefix: bytes = b"") -> bytes:

@@ -13,7 +13,9 @@ from typing import Any, ParamSpec, TypeVar
 from ..._detect.queries import device_count
 from ..._errors import LazyAccelError
 from ..launch import meant, pinned_env, whole
-from ._in_child import is_importing_main, run_chunk
+from ..sending import is_importing_main
+from ..template import child_starter
+from ._in_child import run_chunk
 from ._jobs import Call, JobQueue
 from ._memory import free_memory
 from ._worker import BrokenPoolError, Recipe, Worker
@@ -32,6 +34,7 @@ class Pool(Executor):
     `pin=True` gives each worker `per_worker` devices of `backend` to itself, and by default
     starts as many workers as that allows. `memory_limit` is the bytes that the jobs given to
     `submit_heavy` may need together; by default, what the machine and its cgroup have free now.
+    With `preload`, workers start in milliseconds, from the template that `get_context` uses.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class Pool(Executor):
         pin: bool = False,
         backend: str | None = None,
         per_worker: int = 1,
+        preload: Iterable[str] = (),
     ) -> None:
         if max_workers is not None:
             max_workers = whole("max_workers", max_workers, least=1)
@@ -58,7 +62,8 @@ class Pool(Executor):
         self._memory_limit = (
             free_memory() if memory_limit is None else _size("memory_limit", memory_limit, least=1)
         )
-        self._crew = _Crew(pinnings, initializer, tuple(initargs), self._memory_limit or 0)
+        make_recipe = partial(Recipe, child_starter(preload), initializer, tuple(initargs))
+        self._crew = _Crew(pinnings, make_recipe, self._memory_limit or 0)
         weakref.finalize(self, self._crew.shut_down, wait=False)
 
     def submit(
@@ -113,13 +118,9 @@ class _Crew:
     """What the workers share. It never refers to the Pool, so that a dropped Pool is collected."""
 
     def __init__(
-        self,
-        pinnings: list[dict[str, str]],
-        initializer: Callable[..., object] | None,
-        initargs: tuple[Any, ...],
-        memory_limit: int,
+        self, pinnings: list[dict[str, str]], make_recipe: Callable[[], Recipe], memory_limit: int
     ) -> None:
-        self._pinnings, self._initializer, self._initargs = pinnings, initializer, initargs
+        self._pinnings, self._make_recipe = pinnings, make_recipe
         self._jobs = JobQueue(memory_limit)
         self._workers: list[Worker] = []
         self._recipe: Recipe | None = None
@@ -171,7 +172,7 @@ class _Crew:
                 worker.abort()
 
     def _add_worker(self) -> None:
-        self._recipe = self._recipe or Recipe(self._initializer, self._initargs)
+        self._recipe = self._recipe or self._make_recipe()
         pinning = self._pinnings[len(self._workers)]
         self._workers.append(Worker(self._jobs, self._recipe, pinning, self._break))
         try:

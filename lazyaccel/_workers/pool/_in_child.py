@@ -11,12 +11,12 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import current_process, resource_tracker, spawn, util
+from multiprocessing import resource_tracker, spawn, util
 from types import SimpleNamespace
 from typing import Any
 
 from ..._child.channel import Channel
-from ..sending import pickled
+from ..sending import importing_main, pickled
 
 MESSAGE_LIMIT = 1 << 40  # Arguments and results are the user's own, and may fill the memory.
 LIGHT, HEAVY = b"L", b"H"  # A call's first byte. The pickled (function, args, kwargs) follows.
@@ -49,16 +49,8 @@ def decode(message: bytes) -> Any:
 
 def prepare(preparation: dict[str, Any]) -> None:
     """Take on the parent's path and folder, and import its main script, as "spawn" does."""
-    process: Any = current_process()
-    process._inheriting = True  # With this mark multiprocessing, too, refuses to start processes.
-    try:
+    with importing_main():
         spawn.prepare(preparation)
-    finally:
-        del process._inheriting
-
-
-def is_importing_main() -> bool:
-    return getattr(current_process(), "_inheriting", False)
 
 
 def initialize(initializer: Callable[..., object], arguments: tuple[Any, ...]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from ..._child.child import Child, ChildError
 from ..._errors import LazyAccelError
-from ..sending import preparation
+from ..sending import PreloadError, WorkerTraceback, preparation
 from . import _in_child
 from ._in_child import HEAVY, LIGHT, MESSAGE_LIMIT, RETURNED, decode, encode
 from ._jobs import Job, JobQueue
@@ -24,15 +24,16 @@ class BrokenPoolError(LazyAccelError, BrokenProcessPool):
     """No worker can start. Code written for the standard pool catches this too."""
 
 
-class WorkerTraceback(Exception):
-    """The `__cause__` of a job's exception: its traceback in the worker, as text."""
-
-
 class Recipe:
     """How to start a worker. It is fixed once, so a replacement is the same as the original."""
 
-    def __init__(self, initializer: Callable[..., object] | None, args: tuple[Any, ...]) -> None:
-        self.environment = dict(os.environ)
+    def __init__(
+        self,
+        start: Callable[[str, dict[str, str | None]], Child],
+        initializer: Callable[..., object] | None,
+        args: tuple[Any, ...],
+    ) -> None:
+        self.start, self.environment = start, dict(os.environ)
         self._prepare = _call(_in_child.prepare, preparation("PoolWorker"))
         self._pickle = initializer and partial(_call, _in_child.initialize, initializer, args)
         # The first is made now, so that what cannot be pickled fails the first submit().
@@ -126,23 +127,24 @@ class Worker(threading.Thread):
 
     def _start_child(self) -> Child:
         env = {**dict.fromkeys(os.environ), **self._recipe.environment, **self._pinning}
-        self._child = Child(f"{_in_child.__name__}:serve", env=env, stdout=None, stderr=None)
+        try:
+            self._child = self._recipe.start(f"{_in_child.__name__}:serve", env)
+        except PreloadError as failure:
+            self._give_up(str(failure), failure)
         if self._aborted:
             self._child.kill()
         for step, pickle_call in self._recipe.steps():
             try:
                 message = pickle_call()
             except Exception as failure:
-                self._give_up(f"pickling {step} or its arguments", failure)
+                self._give_up(f"pickling {step} or its arguments {_raised(failure)}", failure)
             _, error = _outcome(_hand_over(self._child, message).receive(MESSAGE_LIMIT))
             if error is not None:
-                self._give_up(step, error)
+                self._give_up(f"{step} {_raised(error)}", error)
         return self._child
 
-    def _give_up(self, step: str, error: BaseException) -> NoReturn:
-        broken = BrokenPoolError(
-            f"the pool cannot start a worker: {step} raised {type(error).__name__}: {error}"
-        )
+    def _give_up(self, reason: str, error: BaseException) -> NoReturn:
+        broken = BrokenPoolError(f"the pool cannot start a worker: {reason}")
         broken.__cause__ = error
         self._break_pool(broken)
         raise broken
@@ -161,6 +163,10 @@ class Worker(threading.Thread):
         elif error.returncode == _KILLED:
             text += " If memory ran out, say what such jobs need with submit_heavy()."
         return LazyAccelError(text)
+
+
+def _raised(error: BaseException) -> str:
+    return f"raised {type(error).__name__}: {error}"
 
 
 def _call(function: Callable[..., Any], *args: Any) -> bytes:

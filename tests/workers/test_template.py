@@ -1,0 +1,450 @@
+"""lazyaccel.get_context() and Pool(preload=...), with real templates."""
+
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import textwrap
+
+import pytest
+
+import lazyaccel
+from support import needs
+from support.children import is_running, started, until
+from support.running import HOME, TESTS, program, run, shown
+
+START = f"""
+import os, sys, signal, warnings, multiprocessing, lazyaccel
+sys.path += {[str(TESTS), str(TESTS / "programs")]!r}
+from support import children
+from template_jobs import ask, evaluate, keep_a_queue, loaded, start_cuda, template
+context = lazyaccel.get_context(preload=["template_jobs"])
+"""
+EAGER = "import ctypes\nctypes.CDLL('libcuda.so.1').cuInit(0)\n"
+
+
+def outcome(code, **options):
+    return shown(START, code, **options)
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(code):
+        (tmp_path / "script.py").write_text(START + textwrap.dedent(code))
+        return tmp_path / "script.py"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("preload", "kind"),
+    [
+        *((bad, TypeError) for bad in ("torch", None, [os], [b"os"])),
+        *(([bad], ValueError) for bad in ("", ".torch", "src/model.py")),
+    ],
+)
+def test_a_bad_preload_is_named(preload, kind):
+    for make in (lazyaccel.get_context, lazyaccel.Pool):
+        with pytest.raises(kind, match="preload"):
+            make(preload=preload)
+
+
+@pytest.mark.parametrize(("name", "value"), [("platform", "darwin"), ("frozen", True)])
+def test_where_fork_cannot_be_trusted_it_is_spawn(name, value, monkeypatch):
+    get_context = lazyaccel.get_context
+    monkeypatch.setattr(sys, name, value, raising=False)
+    assert get_context(["json"]) is multiprocessing.get_context("spawn")
+
+
+@pytest.mark.slow
+def test_everything_that_takes_a_context_works(script):
+    code = """
+        from concurrent.futures import ProcessPoolExecutor
+        class Doubler(context.Process):
+            def run(self):
+                with self.lock:
+                    self.value.value *= 2
+                self.queue.put(self.name)
+                sys.exit(7)
+        if __name__ == "__main__":
+            worker = Doubler(name="doubler")
+            worker.lock, worker.queue = context.Lock(), context.Queue()
+            worker.value = context.Value("i", 21)
+            worker.start()
+            print(worker.queue.get(), worker.join() or worker.exitcode, worker.value.value)
+            with context.Pool(2, maxtasksperchild=1) as pool:
+                print(pool.map(abs, [-1, -2, -3]))
+            with ProcessPoolExecutor(2, mp_context=context) as pool:
+                print(pool.submit(ask, context, abs, -4).result())  # a worker's own worker
+            with context.Manager() as manager:
+                print(ask(context, len, manager.list("abcde")))
+            with lazyaccel.Pool(1, preload=["template_jobs"]) as pool:
+                print(pool.submit(abs, -6).result())
+    """
+    done = run("-W", "error", "-X", "dev", script(code))
+    assert (done.stdout, done.stderr) == ("doubler 7 42\n[1, 2, 3]\n4\n5\n6\n", "")
+
+
+@pytest.mark.slow
+def test_type_checkers_accept_it(tmp_path):
+    needs.module("mypy")
+    code = """if True:
+        import concurrent.futures, lazyaccel
+        context = lazyaccel.get_context(preload=["json"])
+        context.Process(target=print).start()
+        context.Pool(2).close()
+        concurrent.futures.ProcessPoolExecutor(mp_context=context)"""
+    options = ["--config-file=", "--follow-imports=silent", f"--cache-dir={tmp_path}"]
+    assert run("-m", "mypy", *options, "-c", code, cwd=HOME).returncode == 0
+
+
+@needs.linux
+@pytest.mark.slow
+class TestForked:
+    def test_one_template_serves_all_and_the_standard_state_is_left_alone(self):
+        code = """
+            from multiprocessing import forkserver
+            idle = children.holdings()["child"]
+            again = lazyaccel.get_context(iter(["template_jobs"]))
+            with lazyaccel.Pool(1, preload=["template_jobs"]) as pool:
+                pids = {ask(context, template), ask(again, template)}
+                pids.add(pool.submit(template).result())
+            method = multiprocessing.get_start_method(allow_none=True)
+            standard = forkserver._forkserver
+            show([idle, len(pids - {None}), len(pids), method, standard._forkserver_pid])
+            assert standard._preload_modules == ["__main__"]
+            assert ask(multiprocessing.get_context("forkserver"), template) is None
+        """
+        assert outcome(code) == [False, 1, 1, None, None]
+
+    def test_workers_of_a_poisoned_parent_can_start_the_real_driver(self, real_libcuda):
+        code = """
+            start_cuda()
+            lazyaccel.on_unsafe_fork("raise")
+            with lazyaccel.Pool(1, preload=["template_jobs"]) as pool:
+                found = [ask(context, start_cuda), pool.submit(start_cuda).result()]
+            show([lazyaccel.is_fork_safe(), *found, ask(context, start_cuda)])
+        """
+        assert outcome(code) == [False, *[[True, 100]] * 3]
+
+    def test_a_worker_takes_the_parents_state_at_its_start(self, install, tmp_path, machine):
+        machine.nvidia(4)
+        counting = "import lazyaccel, os; lazyaccel.device_count('cuda'); os.environ['SET'] = 'x'"
+        install({"counting.py": counting})
+        (tmp_path / "late.py").touch()
+        code = """
+            context = lazyaccel.get_context(["counting"])
+            os.environ["GONE"] = "soon"
+            ask(context, os.getpid)
+            del os.environ["GONE"]
+            os.environ["CUDA_VISIBLE_DEVICES"] = "2"
+            os.chdir(os.environ["FOLDER"])
+            sys.path.append(os.getcwd())
+            os.sched_setaffinity(0, [cpu := max(os.sched_getaffinity(0))])
+            show(ask(context, evaluate, f'''[
+                lazyaccel.device_count("cuda"), os.getenv("GONE"), os.getenv("SET"), os.getcwd(),
+                __import__("late").__name__, os.sched_getaffinity(0) == {{{cpu}}}]'''))
+        """
+        found = outcome(code, env={"FOLDER": tmp_path})
+        assert found == [1, None, "x", str(tmp_path), "late", True]
+
+    def test_a_worker_takes_the_parents_streams_at_its_start(self, install, tmp_path):
+        install({"noisy.py": "import ctypes; print('Python'); ctypes.CDLL(None).puts(b'C')"})
+        code = """
+            context = lazyaccel.get_context(["noisy"])
+            ask(context, print, "before")
+            kept = os.dup(1)
+            os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT), 1)
+            ask(context, print, "after")
+            os.close(1)
+            ask(context, print, "nowhere")
+            os.dup2(kept, 1)
+            ask(context, os.write, 2, b"error")
+        """
+        done = run("-c", START + textwrap.dedent(code), cwd=tmp_path)
+        assert (sorted(done.stdout.split()), done.stderr) == (["C", "Python", "before"], "error")
+        assert (tmp_path / "log").read_text() == "after\n"
+
+    def test_the_main_script_can_be_preloaded(self, script):
+        code = """
+            print("imported")
+            context = lazyaccel.get_context(["__main__"])
+            def job():
+                return sys.argv[1]
+            if __name__ == "__main__":
+                with lazyaccel.Pool(1, preload=["__main__"]) as pool:
+                    print(ask(context, job), ask(context, job), pool.submit(job).result())
+        """
+        done = run("-u", script(code), "x")
+        assert (done.stdout, done.stderr) == ("imported\nimported\nx x x\n", "")
+
+    @pytest.mark.parametrize("preload", ["json", "__main__"])
+    def test_an_unguarded_script_gets_the_standard_advice(self, preload, script):
+        done = run(script(f"ask(lazyaccel.get_context([{preload!r}]), abs, 1)"))
+        assert done.returncode == 1
+        assert "if __name__ == '__main__':" in done.stderr
+
+    @pytest.mark.parametrize(
+        ("source", "words"),
+        [
+            ("import no_such_module", "ModuleNotFoundError: No module named 'no_such_module'"),
+            ("raise SystemExit(2)", "SystemExit: 2"),
+            ("import os; os.kill(os.getpid(), 9)", "the process was killed by SIGKILL"),
+        ],
+    )
+    def test_a_preload_that_fails_is_named(self, source, words, install):
+        install({"broken.py": source})
+        code = """
+            from concurrent.futures.process import BrokenProcessPool
+            try:
+                ask(lazyaccel.get_context(["json", "broken"]), abs, 1)
+            except lazyaccel.LazyAccelError as error:
+                found = [str(error), str(error.__cause__)]
+            error = lazyaccel.Pool(1, preload=["broken"]).submit(abs, 1).exception()
+            assert isinstance(error, BrokenProcessPool)
+            show([*found, str(error)])
+        """
+        error, cause, from_pool = outcome(code)
+        assert error == f"cannot preload 'broken': {words}"
+        assert 'broken.py", line 1' in cause or "SIGKILL" in words
+        assert from_pool.endswith(error)
+
+    def test_a_module_that_starts_the_runtime_is_left_out(self, real_libcuda, install):
+        site = install({"eager.py": EAGER, "its_user.py": "import eager", "innocent.py": ""})
+        code = """
+            names = ["eager", "innocent", "its_user"]
+            context = lazyaccel.get_context(names)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                found = [ask(context, loaded, *names), ask(context, start_cuda)]
+                found.append(ask(context, evaluate, "__import__('its_user').__name__"))
+            show([found, [str(each.message) for each in caught]])
+        """
+        found, (warning,) = outcome(code)
+        assert found == [["innocent"], [True, 100], "its_user"]
+        assert f"eager, its_user: cuda was started at {site / 'eager.py'}:2" in warning
+
+    @pytest.mark.parametrize("policy", ["ignore", "raise"])
+    def test_the_template_is_checked_at_every_fork(self, policy, stand_in_cuda, install, tmp_path):
+        late = f"""if True:
+            import ctypes, os, threading, time
+            def start():
+                while not os.path.exists("go"):
+                    time.sleep(0.01)
+                ctypes.CDLL("libcuda.so.1").cuInit(0)
+                open("done", "w").close()
+            threading.Thread(target=start, daemon=True).start()
+            __import__("lazyaccel").on_unsafe_fork({policy!r})"""
+        install({"late.py": late, "innocent.py": ""})
+        code = """
+            context = lazyaccel.get_context(["late", "innocent"])
+            found = [ask(context, loaded, "late", "innocent")]
+            open("go", "w").close()
+            children.until(lambda: os.path.exists("done"))
+            with warnings.catch_warnings(record=True) as caught:
+                found += [ask(context, start_cuda), ask(context, loaded, "late", "innocent")]
+            show([found, [str(each.message) for each in caught]])
+        """
+        found, (warning,) = outcome(code, cwd=tmp_path)
+        assert found == [["late", "innocent"], [True, 0], ["innocent"]]
+        assert "late: cuda was started" in warning
+
+    def test_an_interpreter_that_begins_spoilt_is_refused(self, stand_in_cuda, install):
+        install({"sitecustomize.py": EAGER})
+        done = run("-c", START + "ask(context, abs, 1)")
+        assert "before anything was preloaded, cuda was started" in done.stderr
+
+    def test_a_killed_template_is_replaced_and_its_workers_carry_on(self, tmp_path):
+        code = """
+            first = ask(context, template)
+            worker = context.Process(target=children.hold, args=(".", "process"))
+            worker.start()
+            with lazyaccel.Pool(1, preload=["template_jobs"]) as pool:
+                job = pool.submit(children.hold, ".", "job")
+                children.until(lambda: os.path.exists("job") and os.path.exists("process"))
+                os.kill(first, signal.SIGKILL)
+                second = ask(context, template)
+                alive = worker.is_alive()
+                open("process.go", "w"), open("job.go", "w"), worker.join()
+                assert pool.submit(children.exit_3).exception()
+                assert pool.submit(template).result() == second != first
+            show([alive, worker.exitcode, job.result()])
+        """
+        assert outcome(code, cwd=tmp_path) == [True, 0, "job"]
+
+    def test_the_template_and_a_pools_workers_die_with_the_parent(self):
+        code = """
+            pool = lazyaccel.Pool(1, preload=["template_jobs"])
+            pids = [pool.submit(job).result() for job in (template, os.getpid)]
+            pids.append(pool.submit(children.start_a_sleeper).result())
+            children.until(pool.submit(children.hang_with_the_gil).running)
+            print(pids, flush=True)
+            sys.stdin.read()
+        """
+        with started("-c", START + textwrap.dedent(code)) as parent:
+            pids = json.loads(parent.stdout.readline())
+            parent.kill()
+            until(lambda: not any(map(is_running, pids)))
+
+    def test_signals_reach_a_worker_as_they_would_a_spawned_one(self):
+        code = """
+            first, codes = ask(context, template), []
+            assert ask(context, os.getpgrp) == os.getpgrp()
+            os.kill(first, signal.SIGINT)
+            for stop in ("terminate", "kill"):
+                worker = context.Process(target=children.hang)
+                worker.start(), getattr(worker, stop)(), worker.join()
+                codes.append(worker.exitcode)
+            show([codes, ask(context, template) == first])
+        """
+        assert outcome(code) == [[-signal.SIGTERM, -signal.SIGKILL], True]
+
+    def test_a_forked_parent_gets_a_template_of_its_own(self):
+        code = """
+            first = ask(context, template)
+            theirs = forked(lambda: ask(context, template), seconds=60)
+            show([type(theirs) is int, theirs != first, ask(context, template) == first])
+        """
+        assert outcome(code) == [True, True, True]
+
+    def test_threads_may_start_workers_together_and_leave_nothing_behind(self):
+        code = """
+            from concurrent.futures import ThreadPoolExecutor
+            def start(number):
+                if number % 2:
+                    return ask(context, template)
+                with lazyaccel.Pool(1, preload=["template_jobs"]) as pool:
+                    return pool.submit(template).result()
+            def start_many():
+                with ThreadPoolExecutor(4) as threads:
+                    pids = set(threads.map(start, range(12)))
+                __import__("gc").collect()
+                return pids, children.holdings()
+            first = start_many()
+            show([len(first[0]), start_many() == first])
+        """
+        assert outcome(code) == [1, True]
+
+    def test_each_pinned_worker_gets_its_device(self, machine, tmp_path):
+        machine.nvidia(2)
+        code = """
+            hold = "__import__('support.children').children.hold('.', os.environ[{!r}])"
+            with lazyaccel.Pool(pin=True, preload=["template_jobs"]) as pool:
+                jobs = [pool.submit(evaluate, hold.format("CUDA_VISIBLE_DEVICES")) for _ in "ab"]
+                children.until(lambda: os.path.exists("0") and os.path.exists("1"))
+                open("0.go", "w"), open("1.go", "w")
+                count = pool.submit(lazyaccel.device_count, "cuda").result()
+                assert pool.submit(template).result()
+            show([sorted(job.result() for job in jobs), count])
+        """
+        assert outcome(code, cwd=tmp_path) == [["0", "1"], 1]
+
+    def test_a_pools_worker_ends_as_a_fresh_one_does(self, install):
+        install({"tidy.py": "import atexit; atexit.register(print, 'the template is tidying')"})
+        code = """
+            with lazyaccel.Pool(1, preload=["tidy"]) as pool:
+                print(pool.submit(children.segfault).exception(), flush=True)
+                name = pool.submit(keep_a_queue).result()
+                pool.submit(children.exit_3).exception()
+                children.until(lambda: not os.path.exists(f"/dev/shm/sem.{name[1:]}"))
+                pool.submit(evaluate, "__import__('atexit').register(print, 'handler') and 0")
+        """
+        done = run("-c", START + textwrap.dedent(code))
+        assert done.stdout == "the worker for segfault() was killed by SIGSEGV.\nhandler\n"
+
+    def test_a_vendored_copy_works(self, tmp_path):
+        shutil.copytree(HOME / "lazyaccel", tmp_path / "host/_accel")
+        code = """if True:
+            from host import _accel
+            with _accel.get_context(["json"]).Pool(1) as a, _accel.Pool(1, preload=["json"]) as b:
+                print(a.apply(abs, [-1]), b.submit(abs, -2).result())"""
+        done = run("-S", "-c", code, cwd=tmp_path)
+        assert (done.stdout, done.stderr) == ("1 2\n", "")
+
+    def test_torch_works(self, torch):
+        done = run(program("template_torch"))
+        assert done.returncode == 0, done.stderr
+        assert json.loads(done.stdout) == {
+            "parallel": [1, 1],
+            "batches": [[0, 1], [2, 3], [4, 5]],
+            "queued": [[3, 3], [2, 2]],
+            "many tensors": 300,
+            "distinct draws": 4,
+            "pool": [-1],
+        }
+
+    def test_a_module_that_computes_in_parallel_is_left_out(self, torch, install):
+        install({"busy.py": "import torch; torch.set_num_threads(2); torch.ones(1 << 22).exp()"})
+        code = """
+            with warnings.catch_warnings(record=True) as caught:
+                found = ask(lazyaccel.get_context(["busy"]), loaded, "busy")
+            show([found, [str(each.message) for each in caught]])
+        """
+        found, (warning,) = outcome(code)
+        assert found == []
+        assert "busy: OpenMP" in warning
+
+    @pytest.mark.wheels
+    @pytest.mark.parametrize("real_libcuda", ["13.2.0"], indirect=True)
+    def test_an_import_that_asks_torch_is_preloaded(self, real_libcuda, machine):
+        code = """
+            warnings.simplefilter("error")
+            context = lazyaccel.get_context(["bitsandbytes"])
+            show([ask(context, loaded, "bitsandbytes"), ask(context, start_cuda)])
+        """
+        assert outcome(code) == [["bitsandbytes"], [True, 100]]
+
+
+@pytest.mark.gpu
+def test_a_kernel_runs_in_a_worker_of_a_parent_that_uses_the_gpu(torch):
+    code = """
+        import torch
+        kernel = "__import__('torch').arange(5, device='cuda').square().sum().item()"
+        found = [evaluate(kernel), ask(lazyaccel.get_context(["torch"]), evaluate, kernel)]
+        with lazyaccel.Pool(pin=True, preload=["torch"]) as pool:
+            found.append(pool.submit(evaluate, kernel).result())
+            found.append(pool.submit(evaluate, "sys.modules['torch'].cuda.device_count()").result())
+        show(found)
+    """
+    assert outcome(code) == [30, 30, 30, 1]
+
+
+@pytest.mark.wheels
+def test_a_notebooks_functions_and_classes_reach_the_workers(tmp_path):
+    cells = [
+        """
+        import lazyaccel, multiprocessing, sys
+        sys.modules["cloudpickle"] = None
+        class Box:
+            pass
+        OFFSET = 10
+        def job(box):
+            box.value += OFFSET
+            return box
+        box = Box(); box.value = 1
+        pool = lazyaccel.Pool(1)
+        pool.submit(job, box).result()
+        """,
+        """
+        del sys.modules["cloudpickle"]
+        back = pool.submit(job, box).result()
+        result = type(back) is Box, back.value
+        """,
+        """
+        ours, theirs = multiprocessing.Pipe()
+        with lazyaccel.Pool(2, preload=["json"], initializer=lambda: theirs.send(0)) as pool:
+            result = list(pool.map(lambda number: number + OFFSET, range(3))), ours.recv()
+        """,
+        """
+        worker = lazyaccel.get_context().Process(target=lambda: sys.exit(job(box).value))
+        worker.start(), worker.join()
+        result = worker.exitcode
+        """,
+    ]
+    done = run(program("notebook"), *map(textwrap.dedent, cells), env={"HOME": tmp_path})
+    assert done.returncode == 0, done.stderr
+    advice, *results = map(json.loads, done.stdout.splitlines())
+    assert "Install cloudpickle" in advice
+    assert results == ["(True, 11)", "([10, 11, 12], 0)", "11"]
