@@ -10,7 +10,7 @@ _ADAPTERS = {
     "torch": "_torch",
     "triton.backends.nvidia.driver": "_triton",
     "triton.backends.amd.driver": "_triton",
-    "cupy.cuda.runtime": "_cupy",
+    "cupy_backends.cuda.api.runtime": "_cupy",
     "cutlass.base_dsl.runtime.cuda": "_cutlass",
     "cuda.bindings.driver": "_bindings",
 }

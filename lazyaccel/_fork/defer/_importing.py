@@ -24,7 +24,11 @@ def adapt_on_import(adapters: Mapping[str, str]) -> None:
 
 
 def _adapt(module: ModuleType, adapter: str) -> None:
-    import_module(f".{adapter}", __package__).adapt(module)
+    adapt = import_module(f".{adapter}", __package__).adapt
+    try:
+        adapt(module)
+    except AttributeError:  # A version of another shape answers for itself.
+        pass
 
 
 class _Finder:

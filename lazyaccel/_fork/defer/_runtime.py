@@ -4,11 +4,11 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from inspect import isfunction, signature
+from inspect import isfunction, signature, unwrap
 from typing import Any
 
 from ..._detect import registry
-from ..._host import concluded
+from ..._host import concluded, root
 from ..._records import Build, Device
 from ..tracker import tracker
 from ._intercept import Interception, listeners
@@ -42,6 +42,8 @@ class Runtime:
     def count(self) -> int:
         """How many devices the runtime would have: none, if it could not start."""
         described = _described(self.name, self.toolkit)
+        if described is None and not root():  # Only a simulated machine is no more than its files.
+            raise UnknownError
         return len(self.visible() if described is None else described)
 
     def properties(self, index: object) -> Mapping[str, Any]:
@@ -70,7 +72,8 @@ class Runtime:
             if self.has_started():
                 question.end()
             elif not hasattr(_thread, "is_using"):
-                with suppress(UnknownError, TypeError):  # A bad call gets the framework's error.
+                # A bad call is left to the framework too, as is a helper of its own that has gone.
+                with suppress(UnknownError, TypeError, AttributeError):
                     result = answer(*arguments, **named)
                     if starts:
                         _skipped.setdefault(question, ask_framework)
@@ -80,7 +83,7 @@ class Runtime:
             return ask_framework()
 
         function = getattr(owner, name, None)
-        if callable(function) and (not isfunction(function) or _same_parameters(function, answer)):
+        if callable(function) and _fits(answer, function):
             Interception(owner, name, handle)
 
     def use(self, owner: object, name: str, after: Collection[str] | None = None) -> None:
@@ -119,7 +122,9 @@ def _using() -> Iterator[None]:
             del _thread.is_using
 
 
-def _same_parameters(ours: Callable[..., object], theirs: Callable[..., object]) -> bool:
+def _fits(ours: Callable[..., object], theirs: Callable[..., object]) -> bool:
+    if not isfunction(unwrap(theirs)):  # Native code shows no parameters.
+        return True
     return list(signature(ours).parameters) == list(signature(theirs).parameters)
 
 

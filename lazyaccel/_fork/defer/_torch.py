@@ -39,20 +39,9 @@ def adapt(torch: Any) -> None:
     def current_device_index() -> object:
         return if_cuda_is_the_accelerator(runtime.current_device())
 
-    runtime.answer(torch._C, "_cuda_getDeviceCount", runtime.count)
-    # Before the start torch counts with a management library, even where the runtime would fail.
-    runtime.answer(cuda, "device_count", lambda: len(runtime.visible()), starts=False)
-    runtime.answer(cuda, "current_device", runtime.current_device)
-    runtime.answer(cuda, "get_device_properties", get_device_properties)
-    runtime.answer(torch._C, "_get_accelerator", get_accelerator)
-    runtime.answer(accelerator, "current_device_index", current_device_index)
-    # The second starts nothing, but torch refuses to use CUDA in any child forked after it.
-    for name in ("_show_config", "_cuda_getArchFlags"):
-        runtime.answer(torch._C, name, partial(ask_torch, runtime, name))
-
-    for module in (cuda.memory, getattr(accelerator, "memory", None)):
+    for package in (cuda, accelerator):
         for name in _STATISTICS:
-            runtime.use(module, name, after=_SET_UP)
+            runtime.use(getattr(package, "memory", None), name, after=_SET_UP)
 
     class Generators(tuple[object, ...]):
         """Takes the place of the empty tuple that torch replaces when it sets up."""
@@ -70,5 +59,16 @@ def adapt(torch: Any) -> None:
             catch_up(_SET_UP)
             return () if cuda.default_generators is self else cuda.default_generators
 
-    if cuda.default_generators == ():
+    if getattr(cuda, "default_generators", None) == ():
         cuda.default_generators = Generators()
+
+    runtime.answer(torch._C, "_cuda_getDeviceCount", runtime.count)
+    # Before the start torch counts with a management library, even where the runtime would fail.
+    runtime.answer(cuda, "device_count", lambda: len(runtime.visible()), starts=False)
+    runtime.answer(cuda, "current_device", runtime.current_device)
+    runtime.answer(cuda, "get_device_properties", get_device_properties)
+    runtime.answer(torch._C, "_get_accelerator", get_accelerator)
+    runtime.answer(accelerator, "current_device_index", current_device_index)
+    # The second starts nothing, but torch refuses to use CUDA in any child forked after it.
+    for name in ("_show_config", "_cuda_getArchFlags"):
+        runtime.answer(torch._C, name, partial(ask_torch, runtime, name))

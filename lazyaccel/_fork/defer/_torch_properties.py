@@ -13,7 +13,7 @@ _IN_REPR = (
 class DeviceProperties:
     """It has the fields of this torch's own class, and is taken for one by `isinstance`."""
 
-    __slots__ = ("__dict__", "_torch")
+    __slots__ = ("__dict__", "__weakref__", "_torch")  # torch.compile refers to it weakly.
     _torch: Any
 
     def __init__(self, torch: Any, described: Mapping[str, Any]) -> None:
@@ -30,19 +30,22 @@ class DeviceProperties:
         """A field that lazyaccel does not know comes from torch, which starts the runtime."""
         if name.startswith("_") or not hasattr(self.__class__, name):
             raise AttributeError(f"'_CudaDeviceProperties' object has no attribute {name!r}")
+        return getattr(self._real(), name)
+
+    def _real(self) -> object:
         cuda = self._torch.cuda
         cuda.init()
         # By its fields, since a mask set meanwhile may have given the device another index.
         for real in map(cuda.get_device_properties, range(cuda.device_count())):
             if all(str(getattr(real, k)) == str(v) for k, v in vars(self).items() if k in _IN_REPR):
-                return getattr(real, name)
-        raise RuntimeError(f"{name} cannot be read, since a mask now hides this GPU: {self!r}")
+                return real
+        raise RuntimeError(f"this {self.name} cannot be read further, since a mask now hides it")
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"{name!r} of '_CudaDeviceProperties' object cannot be set")
 
     def __repr__(self) -> str:
-        fields = {name: vars(self)[name] for name in _IN_REPR if name in vars(self)}
+        fields = {name: getattr(self, name) for name in _IN_REPR if hasattr(self.__class__, name)}
         if not self._torch.version.hip:
             fields.pop("gcnArchName", None)
         return (
