@@ -2,6 +2,7 @@
 
 import pytest
 
+from support import nvml
 from support.children import IMPORTABLE
 from support.running import shown
 
@@ -41,3 +42,20 @@ def test_a_pool_works(start):
         *(1, 4 << 20, 0),
         *(4 << 20, 4 << 20),
     ]
+
+
+@ORDERS
+def test_devices_keep_the_details_that_a_child_learns(start, machine, stand_in_nvml):
+    machine.nvidia(8)
+    code = "show([lazyaccel.device_count('cuda'), [d.memory for d in lazyaccel.devices('cuda')]])"
+    gpus = nvml.reporting(*map(nvml.gpu, range(8)))
+    assert shown(*start, code, env=gpus) == [8, [nvml.MEMORY] * 8]
+
+
+@ORDERS
+def test_a_templates_worker_runs(start):
+    code = """
+        with lazyaccel.Pool(1, preload=["json"]) as pool:
+            show(list(pool.map(len, [b"x", bytes(4 << 20)])))
+    """
+    assert shown(*start, code) == [1, 4 << 20]

@@ -6,13 +6,16 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 import textwrap
 
 import pytest
 
 import lazyaccel
+from lazyaccel.testing import simulate
 from support import needs
 from support.children import is_running, started, until
+from support.machine import gpu_uuid
 from support.running import HOME, TESTS, program, run, shown
 
 START = f"""
@@ -38,6 +41,13 @@ def script(tmp_path):
     return write
 
 
+@pytest.fixture
+def short_folder():
+    """One whose path leaves room for a socket's name."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield folder
+
+
 @pytest.mark.parametrize(
     ("preload", "kind"),
     [
@@ -56,6 +66,11 @@ def test_where_fork_cannot_be_trusted_it_is_spawn(name, value, monkeypatch):
     get_context = lazyaccel.get_context
     monkeypatch.setattr(sys, name, value, raising=False)
     assert get_context(["json"]) is multiprocessing.get_context("spawn")
+
+
+@needs.not_linux
+def test_on_windows_and_macos_it_is_spawn():
+    assert lazyaccel.get_context(["json"]) is multiprocessing.get_context("spawn")
 
 
 @pytest.mark.slow
@@ -97,7 +112,9 @@ def test_type_checkers_accept_it(tmp_path):
         context.Pool(2).close()
         concurrent.futures.ProcessPoolExecutor(mp_context=context)"""
     options = ["--config-file=", "--follow-imports=silent", f"--cache-dir={tmp_path}"]
-    assert run("-m", "mypy", *options, "-c", code, cwd=HOME).returncode == 0
+    code += "\n        context.no_such_name"  # Its type is not Any.
+    errors = run("-m", "mypy", *options, "-c", code, cwd=HOME).stdout.splitlines()[:-1]
+    assert ["no_such_name" in error for error in errors] == [True]
 
 
 @needs.linux
@@ -105,12 +122,19 @@ def test_type_checkers_accept_it(tmp_path):
 class TestForked:
     def test_one_template_serves_all_and_the_standard_state_is_left_alone(self):
         code = """
+            from concurrent.futures import ProcessPoolExecutor
             from multiprocessing import forkserver
             idle = children.holdings()["child"]
             again = lazyaccel.get_context(iter(["template_jobs"]))
-            with lazyaccel.Pool(1, preload=["template_jobs"]) as pool:
-                pids = {ask(context, template), ask(again, template)}
-                pids.add(pool.submit(template).result())
+            pids = {ask(context, template), ask(again, template)}
+            for make in (
+                lambda: lazyaccel.Pool(1, preload=["template_jobs"]),
+                lambda: ProcessPoolExecutor(1, mp_context=context),
+            ):
+                with make() as pool:
+                    pids.add(pool.submit(template).result())
+            with context.Pool(1) as pool:
+                pids.add(pool.apply(template))
             method = multiprocessing.get_start_method(allow_none=True)
             standard = forkserver._forkserver
             show([idle, len(pids - {None}), len(pids), method, standard._forkserver_pid])
@@ -150,6 +174,34 @@ class TestForked:
         found = outcome(code, env={"FOLDER": tmp_path})
         assert found == [1, None, "x", str(tmp_path), "late", True]
 
+    def test_a_pin_or_a_simulation_made_late_holds(self, machine):
+        machine.nvidia(4)
+        code = """
+            import lazyaccel.testing
+            def seen():
+                return [each.uuid for each in ask(context, lazyaccel.devices, "cuda")]
+            found = [seen()]
+            with lazyaccel.testing.simulate(cuda=2):
+                found.append(len(seen()))
+            lazyaccel.pin(3, backend="cuda")
+            show([*found, seen()])
+        """
+        assert outcome(code) == [list(map(gpu_uuid, range(4))), 2, [gpu_uuid(3)]]
+
+    def test_a_worker_can_import_what_a_spawned_one_could(self, install, tmp_path):
+        extending = "import sys; sys.path.insert(0, 'ahead'); sys.path.append('behind')"
+        install({"extending.py": extending})
+        code = """
+            sys.path.insert(0, os.path.abspath("generated"))
+            context = lazyaccel.get_context(["extending"])
+            ask(context, os.getpid)
+            os.mkdir("generated"), open("generated/kernel.py", "w")
+            question = "[__import__('kernel').__name__, sys.path[0], sys.path[-1]]"
+            with lazyaccel.Pool(1, preload=["extending"]) as pool:
+                show([ask(context, evaluate, question), pool.submit(evaluate, question).result()])
+        """
+        assert outcome(code, cwd=tmp_path) == [["kernel", "ahead", "behind"]] * 2
+
     def test_a_worker_takes_the_parents_streams_at_its_start(self, install, tmp_path):
         install({"noisy.py": "import ctypes; print('Python'); ctypes.CDLL(None).puts(b'C')"})
         code = """
@@ -167,9 +219,23 @@ class TestForked:
         assert (sorted(done.stdout.split()), done.stderr) == (["C", "Python", "before"], "error")
         assert (tmp_path / "log").read_text() == "after\n"
 
+    def test_what_the_parent_has_printed_comes_first(self, monkeypatch):
+        monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+        done = run("-c", START + "print('parent'); ask(context, print, 'worker')")
+        assert done.stdout == "parent\nworker\n"
+
+    def test_a_worker_reads_the_parents_input(self):
+        code = """
+            ask(context, os.getpid)
+            reader, writer = os.pipe()
+            os.dup2(reader, 0), os.write(writer, b"typed")
+            show(ask(context, os.read, 0, 5).decode())
+        """
+        assert outcome(code) == "typed"
+
     def test_the_main_script_can_be_preloaded(self, script):
         code = """
-            print("imported")
+            print(multiprocessing.current_process().name == "MainProcess")
             context = lazyaccel.get_context(["__main__"])
             def job():
                 return sys.argv[1]
@@ -178,7 +244,7 @@ class TestForked:
                     print(ask(context, job), ask(context, job), pool.submit(job).result())
         """
         done = run("-u", script(code), "x")
-        assert (done.stdout, done.stderr) == ("imported\nimported\nx x x\n", "")
+        assert (done.stdout, done.stderr) == ("True\nFalse\nx x x\n", "")
 
     @pytest.mark.parametrize("preload", ["json", "__main__"])
     def test_an_unguarded_script_gets_the_standard_advice(self, preload, script):
@@ -274,6 +340,43 @@ class TestForked:
         """
         assert outcome(code, cwd=tmp_path) == [True, 0, "job"]
 
+    def test_a_template_whose_socket_was_cleaned_away_is_replaced(self, short_folder):
+        code = """
+            import shutil
+            first = ask(context, template)
+            for name in os.listdir(os.environ["TMPDIR"]):
+                shutil.rmtree(os.path.join(os.environ["TMPDIR"], name))
+            show([ask(context, template) not in (first, None), children.is_running(first)])
+        """
+        assert outcome(code, env={"TMPDIR": short_folder}) == [True, False]
+        assert os.listdir(short_folder) == []
+
+    def test_the_temporary_folder_may_be_too_deep_for_a_socket(self, tmp_path):
+        (folder := tmp_path / ("deep" * 30)).mkdir()
+        assert outcome("show(ask(context, abs, -1))", env={"TMPDIR": folder}) == 1
+
+    def test_a_template_that_can_never_fork_gives_a_clear_error(self, install):
+        install({"doomed.py": "import os; os.register_at_fork(before=lambda: os._exit(1))"})
+        done = run("-c", START + "ask(lazyaccel.get_context(['doomed']), abs, 1)")
+        assert "its template ended 3 times in a row" in done.stderr
+
+    def test_ctrl_c_during_a_preload_ends_the_template(self, install):
+        slow = "import os, time; print(os.getpid(), flush=True); time.sleep(600)"
+        site = install({"slow.py": slow})
+        code = f"""
+            sys.path.append({str(site)!r})
+            try:
+                ask(lazyaccel.get_context(["slow"]), abs, 1)
+            except KeyboardInterrupt:
+                print(ask(context, abs, -1), flush=True)
+            sys.stdin.read()
+        """
+        with started("-c", START + textwrap.dedent(code)) as parent:
+            template = int(parent.stdout.readline())
+            parent.send_signal(signal.SIGINT)
+            assert parent.stdout.readline() == "1\n"
+            assert not is_running(template)
+
     def test_the_template_and_a_pools_workers_die_with_the_parent(self):
         code = """
             pool = lazyaccel.Pool(1, preload=["template_jobs"])
@@ -354,6 +457,17 @@ class TestForked:
         done = run("-c", START + textwrap.dedent(code))
         assert done.stdout == "the worker for segfault() was killed by SIGSEGV.\nhandler\n"
 
+    def test_a_standard_pool_does_not_hang_on_a_function_of_the_prompt(self):
+        code = """
+            sys.modules["cloudpickle"] = None
+            with context.Pool(1) as pool:
+                try:
+                    pool.map(lambda number: number, [1])
+                except lazyaccel.LazyAccelError as error:
+                    show(["Install cloudpickle" in str(error), pool.map(abs, [-1])])
+        """
+        assert outcome(code) == [True, [1]]
+
     def test_a_vendored_copy_works(self, tmp_path):
         shutil.copytree(HOME / "lazyaccel", tmp_path / "host/_accel")
         code = """if True:
@@ -385,6 +499,27 @@ class TestForked:
         found, (warning,) = outcome(code)
         assert found == []
         assert "busy: OpenMP" in warning
+
+    def test_another_librarys_busy_threads_are_not_taken_for_openmp(self, torch, install):
+        install({"algebra.py": "import torch, numpy as n; n.ones((512, 512)) @ n.ones((512, 512))"})
+        code = """
+            warnings.simplefilter("error")
+            show(ask(lazyaccel.get_context(["algebra"]), loaded, "algebra"))
+        """
+        spin_for_long = {"OPENBLAS_NUM_THREADS": 2, "OPENBLAS_THREAD_TIMEOUT": 30}
+        assert outcome(code, env=spin_for_long) == ["algebra"]
+
+    @pytest.mark.wheels
+    def test_torch_sees_a_pin_made_after_it_was_asked(self, install):
+        install({"asking.py": "import torch; COUNT = torch.cuda.device_count()"})
+        code = """
+            warnings.simplefilter("error")
+            counts = "[(m := sys.modules['asking']).COUNT, m.torch.cuda.device_count()]"
+            with lazyaccel.Pool(pin=True, preload=["asking"]) as pool:
+                show(pool.submit(evaluate, counts).result())
+        """
+        with simulate(cuda=2, built=["cuda"]):
+            assert outcome(code) == [2, 1]
 
     @pytest.mark.wheels
     @pytest.mark.parametrize("real_libcuda", ["13.2.0"], indirect=True)
@@ -428,6 +563,11 @@ def test_a_notebooks_functions_and_classes_reach_the_workers(tmp_path):
         pool.submit(job, box).result()
         """,
         """
+        with lazyaccel.get_context().Pool(1) as standard:
+            standard.map(job, [box])
+        """,
+        "lazyaccel.get_context().Process(target=job).start()",
+        """
         del sys.modules["cloudpickle"]
         back = pool.submit(job, box).result()
         result = type(back) is Box, back.value
@@ -442,9 +582,13 @@ def test_a_notebooks_functions_and_classes_reach_the_workers(tmp_path):
         worker.start(), worker.join()
         result = worker.exitcode
         """,
+        """
+        with lazyaccel.get_context().Pool(1) as standard:
+            result = standard.map(lambda box: job(box).value, [box])
+        """,
     ]
     done = run(program("notebook"), *map(textwrap.dedent, cells), env={"HOME": tmp_path})
     assert done.returncode == 0, done.stderr
-    advice, *results = map(json.loads, done.stdout.splitlines())
-    assert "Install cloudpickle" in advice
-    assert results == ["(True, 11)", "([10, 11, 12], 0)", "11"]
+    results = list(map(json.loads, done.stdout.splitlines()))
+    assert ["Install cloudpickle" in advice for advice in results[:3]] == [True] * 3
+    assert results[3:] == ["(True, 11)", "([10, 11, 12], 0)", "11", "[11]"]

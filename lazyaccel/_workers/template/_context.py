@@ -2,7 +2,8 @@
 
 import os
 import sys
-from multiprocessing import context, popen_forkserver, resource_sharer
+from functools import partial
+from multiprocessing import context, pool, popen_forkserver, resource_sharer, util
 from typing import Any, NoReturn, SupportsIndex
 
 assert sys.platform != "win32"
@@ -26,6 +27,7 @@ class TemplateContext(context.SpawnContext):
         self._preload = preload
         # A class, since programs derive from it.
         vars(self)["Process"] = type("TemplateProcess", (TemplateProcess,), {"_preload": preload})
+        vars(self)["Pool"] = partial(_Pool, context=self)
 
     def set_forkserver_preload(self, *_: object, **__: object) -> NoReturn:
         raise ValueError("this context's modules are fixed: use lazyaccel.get_context(preload=...)")
@@ -40,6 +42,7 @@ class TemplateProcess(context.ForkServerProcess):
 
     @staticmethod
     def _Popen(process: Any) -> Any:
+        vars(util)["_flush_std_streams"]()
         settings = pickled(preparation(process.name))
         descriptors: Any = _Descriptors()
         context.set_spawning_popen(descriptors)
@@ -55,6 +58,15 @@ class TemplateProcess(context.ForkServerProcess):
         if type(self).__module__ != __name__:
             return super().__reduce_ex__(protocol)
         return object.__new__, (TemplateProcess,), vars(self)  # A context's class has no name.
+
+
+class _Pool(pool.Pool):
+    """Sends a notebook's functions whole. The standard one would wait for ever on them."""
+
+    def _setup_queues(self: Any) -> None:
+        vars(pool.Pool)["_setup_queues"](self)
+        writer = self._inqueue._writer
+        self._quick_put = lambda task: writer.send_bytes(pickled(task))
 
 
 class _Descriptors:

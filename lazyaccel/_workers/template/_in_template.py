@@ -15,6 +15,7 @@ import warnings
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from itertools import takewhile
 from multiprocessing import forkserver, spawn
 from typing import Any
 
@@ -37,16 +38,18 @@ _STANDARD = ("multiprocessing.pool", "multiprocessing.synchronize", "pkgutil")
 
 
 def serve(channel: Channel, _: str) -> None:
-    variables = dict(os.environ)
+    variables, path = dict(os.environ), sys.path.copy()
     try:
         settings = _request(channel)
-        sys.argv = settings["sys_argv"]
+        spawn.prepare({"name": settings["name"], "sys_argv": settings["sys_argv"]})
         defer()
         _answer(channel, None)
         while isinstance(request := _request(channel), str):
             threads = set(threading.enumerate())
             _preload(request, settings)
+            _stop_lookalikes_of_openmp()
             _answer(channel, not threads.issuperset(threading.enumerate()))
+        _keep_additions_to(path)
         _serve_forks(channel, variables, *request)
     except BaseException as error:
         _end_if_spoilt(channel)  # The "raise" policy stops a fork before our own check.
@@ -61,6 +64,29 @@ def _preload(name: str, settings: dict[str, Any]) -> None:
             spawn.prepare({key: settings[key] for key in settings if key.startswith("init_main")})
         else:
             import_module(name)
+
+
+def _stop_lookalikes_of_openmp() -> None:
+    """OpenBLAS's threads pass for OpenMP's while they spin, but they end at a fork."""
+    if not fork_hazards() and openmp.has_workers(Process()):
+        if (pid := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(pid, 0)
+
+
+def _keep_additions_to(path: list[str]) -> None:
+    """A worker takes its parent's path. A preloaded module still needs what it added to ours."""
+    ahead = list(takewhile(lambda entry: entry not in path, sys.path))
+    behind = [entry for entry in sys.path[len(ahead) :] if entry not in path]
+    standard = spawn.prepare
+
+    def prepare(data: Any) -> None:
+        if theirs := data.get("sys_path"):
+            theirs[:0] = [entry for entry in ahead if entry not in theirs]
+            theirs += [entry for entry in behind if entry not in theirs]
+        standard(data)
+
+    vars(spawn)["prepare"] = prepare
 
 
 def _serve_forks(channel: Channel, variables: dict[str, str], address: str, key: bytes) -> None:
@@ -88,6 +114,7 @@ def _serve_forks(channel: Channel, variables: dict[str, str], address: str, key:
         after_in_parent=lambda: _end_if_spoilt(channel) if os.getpid() == template else None
     )
     warnings.filterwarnings("ignore", category=DeprecationWarning, module=forkserver.__name__)
+    sys.path_importer_cache.clear()  # It remembers for ever that a folder did not exist.
     gc.freeze()  # A worker's collections would otherwise copy every page that holds an object.
     _answer(channel, None)
     forkserver.main(listener.detach(), never_readable, [], **options)

@@ -2,8 +2,10 @@
 
 import os
 import pickle
+import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -19,6 +21,7 @@ from ..sending import PreloadError, WorkerTraceback, preparation
 
 _REPLY_LIMIT = 1 << 24
 _CHECK_EVERY = 0.1  # seconds
+_LONGEST_FOLDER = 70  # bytes, to leave room in a socket's address of about 100
 _TIME_TO_DIE = 2.0  # seconds from closing its sockets
 
 
@@ -56,7 +59,6 @@ class Server(forkserver.ForkServer):
         super().__init__()
         self._modules = modules
         self._threaded: list[str] = []  # those whose import left a thread running
-        self._forkserver_address = vars(connection)["arbitrary_address"]("AF_UNIX")
         self._forkserver_authkey = os.urandom(32)
         self._forkserver_alive_fd = _nothing()  # Every worker is sent one. Ours has a lifeline.
         settings = preparation("Template")
@@ -71,8 +73,10 @@ class Server(forkserver.ForkServer):
         except ChildError as error:
             raise LazyAccelError(f"the workers' template {error}") from error
         # multiprocessing joins its processes at exit, and only then runs this.
-        self._close = util.Finalize(None, self._child.close, exitpriority=-1)
+        self._close = util.Finalize(None, (held := ExitStack()).close, exitpriority=-1)
+        held.enter_context(self._child)
         try:
+            self._forkserver_address = _private_address(held)
             self._ask(settings, "start the workers' template", [])
             for name in modules:
                 if self._ask(name, f"preload {name!r}", [name]):
@@ -86,11 +90,12 @@ class Server(forkserver.ForkServer):
     def ensure_running(self) -> None:
         """`Template` sees to that."""
 
-    def is_alive(self) -> bool:
-        return self._child.is_alive()
+    def can_be_reached(self) -> bool:
+        """Old temporary files get cleaned away, and a process that drops root loses root's."""
+        return self._child.is_alive() and os.path.exists(self._forkserver_address)
 
     def hear_last_words(self) -> None:
-        """Let go of a process that has ended. Raises SpoiltError if that is why it did."""
+        """Let go of a process that is out of reach. Raises SpoiltError if that is why."""
         try:
             outcome, reason = pickle.loads(self._child.receive(_REPLY_LIMIT, 0))
         except ChildError:
@@ -126,7 +131,7 @@ class Server(forkserver.ForkServer):
     def _read_pid(self, status: int) -> int:
         """It comes once the template has been checked. The worker holds the pipe open meanwhile."""
         while not connection.wait([status], _CHECK_EVERY):
-            if not self.is_alive():
+            if not self._child.is_alive():
                 raise EOFError
         return int(forkserver.read_signed(status))
 
@@ -144,6 +149,14 @@ class Server(forkserver.ForkServer):
         if outcome == "spoilt":
             raise PreloadError(f"cannot {aim}: before anything was preloaded, {detail}")
         return detail
+
+
+def _private_address(held: ExitStack) -> str:
+    """Not in multiprocessing's folder, which a forked process loses when its parent exits."""
+    fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER
+    folder = tempfile.mkdtemp(prefix="lazyaccel-", dir=None if fits else "/tmp")
+    held.callback(shutil.rmtree, folder, ignore_errors=True)
+    return os.path.join(folder, "template")
 
 
 @cache

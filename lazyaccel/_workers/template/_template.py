@@ -48,7 +48,7 @@ class Template:
     def _running(self) -> Server:
         left_out: dict[str, list[str]] = {}  # by the reason
         with self._lock:
-            while self._server is None or not self._server.is_alive():
+            while self._server is None or not self._server.can_be_reached():
                 old, self._server = self._server, None
                 try:
                     if old is not None:
