@@ -53,9 +53,11 @@ def test_devices_keep_the_details_that_a_child_learns(start, machine, stand_in_n
 
 
 @ORDERS
-def test_a_templates_worker_runs(start):
+def test_workers_start_with_a_preload(start):
     code = """
+        worker = lazyaccel.get_context(["json"]).Process(target=sys.exit, args=[7])
+        worker.start(), worker.join()
         with lazyaccel.Pool(1, preload=["json"]) as pool:
-            show(list(pool.map(len, [b"x", bytes(4 << 20)])))
+            show([worker.exitcode, *pool.map(len, [b"x", bytes(4 << 20)])])
     """
-    assert shown(*start, code) == [1, 4 << 20]
+    assert shown(*start, code) == [7, 1, 4 << 20]

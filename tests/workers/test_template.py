@@ -355,6 +355,21 @@ class TestForked:
         (folder := tmp_path / ("deep" * 30)).mkdir()
         assert outcome("show(ask(context, abs, -1))", env={"TMPDIR": folder}) == 1
 
+    def test_a_preloaded_module_may_leave_a_child_and_a_thread(self, install):
+        source = """if True:
+            import subprocess, threading
+            child = subprocess.Popen(["sleep", "600"])
+            threading.Thread(target=threading.Event().wait, daemon=True).start()"""
+        install({"untidy.py": source})
+        code = """
+            context = lazyaccel.get_context(["template_jobs", "untidy"])
+            first = ask(context, template)
+            os.kill(child := ask(context, evaluate, "sys.modules['untidy'].child.pid"), 9)
+            children.until(lambda: not os.path.exists(f"/proc/{child}"))
+            show(ask(context, template) == first)
+        """
+        assert outcome(code, env={"PYTHONWARNINGS": "error"})
+
     def test_a_template_that_can_never_fork_gives_a_clear_error(self, install):
         install({"doomed.py": "import os; os.register_at_fork(before=lambda: os._exit(1))"})
         done = run("-c", START + "ask(lazyaccel.get_context(['doomed']), abs, 1)")

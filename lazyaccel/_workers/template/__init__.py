@@ -21,6 +21,7 @@ def get_context(preload: Iterable[str] = ()) -> SpawnContext:
     Raises:
         TypeError: `preload` is not a list of strings.
         ValueError: One of them is not a module's name.
+        LazyAccelError: Later, from a worker's `start()`, if importing one of them fails.
 
     Example:
         >>> context = lazyaccel.get_context(preload=["torch"])
@@ -46,7 +47,10 @@ def child_starter(preload: Iterable[str]) -> Callable[[str, dict[str, str | None
 
 
 def _can_fork() -> bool:
-    return sys.platform != "darwin" and not getattr(sys, "frozen", False)
+    if sys.platform == "darwin" or getattr(sys, "frozen", False):
+        return False
+    # eventlet's sockets cannot pass descriptors, which a forkserver needs.
+    return "forkserver" in multiprocessing.get_all_start_methods()
 
 
 def _module_names(preload: Iterable[str]) -> tuple[str, ...]:

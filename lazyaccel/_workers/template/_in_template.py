@@ -113,8 +113,8 @@ def _serve_forks(channel: Channel, variables: dict[str, str], address: str, key:
     os.register_at_fork(
         after_in_parent=lambda: _end_if_spoilt(channel) if os.getpid() == template else None
     )
-    warnings.filterwarnings("ignore", category=DeprecationWarning, module=forkserver.__name__)
-    sys.path_importer_cache.clear()  # It remembers for ever that a folder did not exist.
+    # It warns of a preloaded module's threads and children, which "-W error" would make fatal.
+    warnings.filterwarnings("ignore", module=forkserver.__name__)
     gc.freeze()  # A worker's collections would otherwise copy every page that holds an object.
     _answer(channel, None)
     forkserver.main(listener.detach(), never_readable, [], **options)

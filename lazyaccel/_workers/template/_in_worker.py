@@ -39,6 +39,7 @@ def become_worker(
     if cpus:
         with suppress(OSError):  # The parent has moved to another cpuset.
             vars(os)["sched_setaffinity"](0, cpus)
+    sys.path_importer_cache.clear()  # It remembers for ever that a folder did not exist.
     _reseed()
     # The parent takes this pipe's closing for the worker's end, so hold it past the template's.
     status = [os.dup(unused[1])]
