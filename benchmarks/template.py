@@ -4,6 +4,7 @@
 
 It needs Linux, and exits 1 if a bar is missed. A worker's own memory is what it shares with no
 other process. The parent has imported the module too, so the libraries' files count as shared.
+The bars are for a worker that still imports this script, as it does unless that is preloaded too.
 """
 
 import argparse
@@ -54,18 +55,23 @@ def main():
     if sys.platform != "linux":
         parser.error("this needs Linux")
     import_module(module := options.module)
-    contexts = multiprocessing.get_context("spawn"), lazyaccel.get_context([module])
-    first, _ = one_worker(contexts[1], module)
-    runs = [[one_worker(context, module) for context in contexts] for _ in range(options.rounds)]
-    theirs, ours = (
+    contexts = {"spawn": multiprocessing.get_context("spawn")}
+    for preload in ([module], [module, "__main__"]):
+        contexts[f"get_context({preload})"] = lazyaccel.get_context(preload)
+    first, *runs = (
+        [one_worker(context, module) for context in contexts.values()]
+        for _ in range(1 + options.rounds)
+    )
+    theirs, ours, _ = medians = [
         [statistics.median(column) for column in zip(*row, strict=True)]
         for row in zip(*runs, strict=True)
-    )
-    print(f"A worker that needs {module}, median of {options.rounds}")
-    for name, (milliseconds, memory) in {"spawn": theirs, "lazyaccel.get_context": ours}.items():
-        print(f"  {name:<24}{milliseconds:8.1f} ms to its first result {memory:7.1f} MiB")
-    print(f"  {theirs[0] / ours[0]:.0f} times sooner; the bar is {SOONER_BAR}, in {MEMORY_BAR} MiB")
-    print(f"  The first worker also waits for the template: {first:.0f} ms")
+    ]
+    print(f"A worker that needs {module}, from start() to its result, median of {options.rounds}")
+    for name, (milliseconds, memory) in zip(contexts, medians, strict=True):
+        sooner = theirs[0] / milliseconds
+        print(f"  {name:<38}{milliseconds:7.1f} ms {sooner:4.0f}x {memory:6.1f} MiB")
+    print(f"  The bars are {SOONER_BAR}x and {MEMORY_BAR} MiB.")
+    print(f"  The first worker also waits for its template: {first[1][0]:.0f} ms")
     return 0 if theirs[0] / ours[0] >= SOONER_BAR and ours[1] <= MEMORY_BAR else 1
 
 
