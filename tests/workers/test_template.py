@@ -42,9 +42,10 @@ def script(tmp_path):
 
 
 @pytest.fixture
-def short_folder():
-    """One whose path leaves room for a socket's name."""
+def temporary(monkeypatch):
+    """A killed parent leaves its template's socket here. tmp_path would be too deep for one."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        monkeypatch.setenv("TMPDIR", folder)
         yield folder
 
 
@@ -119,6 +120,7 @@ def test_type_checkers_accept_it(tmp_path):
 
 @needs.linux
 @pytest.mark.slow
+@pytest.mark.usefixtures("temporary")
 class TestForked:
     def test_one_template_serves_all_and_the_standard_state_is_left_alone(self):
         code = """
@@ -340,7 +342,7 @@ class TestForked:
         """
         assert outcome(code, cwd=tmp_path) == [True, 0, "job"]
 
-    def test_a_template_whose_socket_was_cleaned_away_is_replaced(self, short_folder):
+    def test_a_template_whose_socket_was_cleaned_away_is_replaced(self, temporary):
         code = """
             import shutil
             first = ask(context, template)
@@ -348,8 +350,8 @@ class TestForked:
                 shutil.rmtree(os.path.join(os.environ["TMPDIR"], name))
             show([ask(context, template) not in (first, None), children.is_running(first)])
         """
-        assert outcome(code, env={"TMPDIR": short_folder}) == [True, False]
-        assert os.listdir(short_folder) == []
+        assert outcome(code) == [True, False]
+        assert os.listdir(temporary) == []
 
     def test_the_temporary_folder_may_be_too_deep_for_a_socket(self, tmp_path):
         (folder := tmp_path / ("deep" * 30)).mkdir()
