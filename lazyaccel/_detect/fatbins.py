@@ -4,7 +4,7 @@ import struct
 from _collections_abc import Callable, Iterator
 from itertools import islice
 
-from .._host import files
+from .._host import files, hints
 from .._host.binaries import Binary, DamagedError
 from .._records import Record
 
@@ -16,7 +16,8 @@ _ZLIB = 0
 _LIST_SIZE = 8 << 10  # A bundle's list of targets fits in this, and so does the padding after it.
 _BLOCK_SIZE = 132 << 10  # zstd gives nothing until it has a whole block.
 _RUNTIMES = {"cuda": b"libcudart", "rocm": b"libamdhip64"}
-_MARKS = {"cuda": (b"libcuda", _FATBIN), "rocm": (b"amdhip64", _BUNDLE), "xpu": (b"libsycl",)}
+# Not the bundle's own magic, which SYCL has too.
+_MARKS = {"cuda": (b"libcuda", _FATBIN), "rocm": (b"amdhip64", b"amdhsa"), "xpu": (b"libsycl",)}
 
 Unit = tuple[set[str], int]  # the architectures of one source file, and where the next begins
 
@@ -147,17 +148,27 @@ def _unpack_start(packed: bytes, method: int) -> bytes:
             import zlib
 
             return zlib.decompressobj().decompress(packed, _LIST_SIZE)
-        for name in ("compression.zstd", "backports.zstd", "zstandard"):
-            try:
-                unpacker = __import__(name, fromlist=["_"]).ZstdDecompressor()
-            except ImportError:
-                continue
-            if name == "zstandard":
+        if zstd := _zstd():
+            unpacker = zstd.ZstdDecompressor()
+            if hasattr(unpacker, "stream_reader"):  # zstandard's
                 return bytes(unpacker.stream_reader(packed).read(_LIST_SIZE))
             return bytes(unpacker.decompress(packed, _LIST_SIZE))
     except Exception as error:  # Each module has an error of its own.
         raise DamagedError from error
     raise ValueError("no zstd module is installed")
+
+
+def has_zstd() -> bool:
+    return _zstd() is not None
+
+
+def _zstd() -> "hints.Any":
+    for name in ("compression.zstd", "backports.zstd", "zstandard"):
+        try:
+            return __import__(name, fromlist=["_"])
+        except ImportError:
+            continue
+    return None
 
 
 # Windows keeps eight characters of a section's name.

@@ -3,7 +3,6 @@
 import importlib
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tracemalloc
@@ -69,7 +68,9 @@ def test_each_backend_has_its_own_build(kernels):
     )
 
 
-@pytest.mark.parametrize("name", ZSTDS)
+@pytest.mark.parametrize(
+    "name", [ZSTDS[0], *(pytest.param(name, marks=pytest.mark.wheels) for name in ZSTDS[1:])]
+)
 def test_a_compressed_bundle_needs_one_of_the_zstd_modules(kernels, monkeypatch, name):
     zstd = pytest.importorskip(name)
     library = elf({".hip_fatbin": compressed(bundle("gfx942") + bytes(1 << 24), zstd.compress)})
@@ -198,6 +199,10 @@ class TestDamage:
         whole = cuda_library("sm_90")
         assert kernels(whole[:-10]) == kernels(whole, whole[:40]) == (Build("kernels", "cuda"),)
 
+    def test_a_truncated_library_gains_no_backend(self, kernels):
+        whole = elf({"__CLANG_OFFLOAD_BUNDLE__sycl-spir64": b"code"}, ["libsycl.so.8"])
+        assert kernels(whole[:-10]) == (Build("kernels", "xpu"),)
+
     @pytest.mark.parametrize("filler", [bytes(1), fatbin()], ids=["zeros", "empty units"])
     def test_an_endless_section_is_given_up(self, kernels, monkeypatch, filler):
         monkeypatch.setattr(binaries, "_MOST_READS", 1000)
@@ -249,12 +254,16 @@ class TestDamage:
             assert all(re.fullmatch(r"[\w-]+", arch) for arch in archs or ())
 
 
-def listed_by_cuobjdump(paths):
+def cuobjdump(*arguments):
     tool = Path(packages.folders("triton")[0], "backends/nvidia/bin/cuobjdump")
+    return subprocess.run([tool, *arguments], capture_output=True, text=True).stdout
+
+
+def listed_by_cuobjdump(paths):
     archs = set()
     for path in paths:
-        done = subprocess.run([tool, "--list-elf", "--list-ptx", path], capture_output=True)
-        for number, kind in re.findall(r"\.sm_(\w+)\.(cubin|ptx)", done.stdout.decode()):
+        listing = cuobjdump("--list-elf", "--list-ptx", path)
+        for number, kind in re.findall(r"\.sm_(\w+)\.(cubin|ptx)", listing):
             archs.add(f"{'sm' if kind == 'cubin' else 'compute'}_{number}")
     return archs
 
@@ -266,8 +275,17 @@ class TestRealBinaries:
         paths = Path(packages.folders(package)[0]).rglob("*.so")
         assert set(builds(package)[0].archs) == listed_by_cuobjdump(paths)
 
+    def test_family_code_agrees_with_cuobjdump(self):
+        # Its list drops the "f", which only the code's own header shows.
+        (path,) = Path(packages.folders("cupy")[0]).glob("random/_generator_api*.so")
+        theirs = set(re.findall(r"elf code:\n=+\narch = (\w+)", cuobjdump("-res-usage", path)))
+        ours = {arch for arch in fatbins.read(path).archs["cuda"] if arch.startswith("sm_")}
+        assert "sm_100f" in ours
+        assert ours == theirs
+
     def test_a_rocm_library_agrees_with_the_whole_of_its_bundles(self):
-        zstandard = pytest.importorskip("zstandard")
+        import zstandard
+
         named = set()
         for path in Path(packages.folders("bitsandbytes")[0]).glob("*rocm*.so"):
             for frame in path.read_bytes().split(b"CCOB")[1:]:
@@ -318,9 +336,9 @@ class TestRealBinaries:
         ],
     )
     def test_a_library_that_nvcc_builds(self, install, options, archs):
-        if not shutil.which("nvcc"):
-            pytest.skip("needs nvcc")
+        toolkit = Path(packages.folders("nvidia")[0], "cu13")
         site = install({"own/__init__.py": TRAP, "k.cu": "__global__ void k(int *x) { *x = 1; }"})
-        command = ["nvcc", "-shared", "-Xcompiler=-fPIC", "-nodlink", "k.cu", "-o", "own/k.so"]
+        command = [toolkit / "bin/nvcc", f"-L{toolkit}/lib", "-shared", "-Xcompiler=-fPIC"]
+        command += ["-nodlink", "k.cu", "-o", "own/k.so"]
         subprocess.run([*command, *options], cwd=site, check=True)
         assert set(builds("own")[0].archs) == archs
