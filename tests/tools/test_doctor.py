@@ -13,6 +13,7 @@ import pytest
 import lazyaccel
 from lazyaccel._tools.doctor import _access
 from support import libraries, needs, nvml
+from support.binaries import bundle, elf
 from support.machine import gpu_address
 from support.running import IS_ROOT, PRELUDE, run
 from support.vendors import amd
@@ -171,7 +172,8 @@ def test_a_cpu_wheel_beside_a_cuda_build_is_a_note(healthy, install):
 def test_a_rocm_build_beside_both_vendors_gpus(healthy, install):
     """lemonade-sdk/lemonade#1863"""
     add_amd_gpu(healthy)
-    install(torch_for(hip="6.4"))
+    library = elf({".hip_fatbin": bundle("gfx90a")})
+    install(torch_for(hip="6.4") | {"torch/lib/libtorch_hip.so": library})
     report = Report()
     assert report.current == "rocm"
     assert [(f["backend"], f["code"]) for f in report.json["findings"]] == [("cuda", "not-built")]

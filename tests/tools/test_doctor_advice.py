@@ -21,6 +21,9 @@ RADEON_TORCH = Build("torch", "rocm", "7.0", ("gfx90a", "gfx1030", "gfx1100"))
 CAPABILITIES = {GTX_1080: [6, 1], V100: [7, 0], L4: [8, 9], H100: [9, 0], RTX_5090: [12, 0]}
 DRIVERS = {"470.256.02": "11.4", "535.183.01": "12.2", "570.86.10": "12.8", "580.65.06": "13.0"}
 R470, R535, R570, R580 = DRIVERS
+NAMELESS = dict.fromkeys(
+    ("name", "uuid", "memory", "pci_address", "minor", "capability", "instances")
+)
 DOCKER, WSL = ".dockerenv", "dev/dxg"
 
 
@@ -69,10 +72,11 @@ class Computer(Machine):
 
 
 class Report:
-    def __init__(self, computer, *built, cpu=(), **env):
+    def __init__(self, computer, *built, cpu=(), facts=(), **env):
         with simulate(copy.deepcopy(computer.snapshot), built=built, env=env):
             modules = lazyaccel.files.machine()._snapshot["modules"]
             modules.update(dict.fromkeys(cpu, True))
+            lazyaccel.files.machine()._snapshot["packages"].update(facts)
             found = findings()
             self.current, self.summary = lazyaccel.current(), summary(found)
         self.faults = [each.code for each in found if each.is_fault]
@@ -118,7 +122,7 @@ def test_one_card_of_two_is_missed():
 
 def test_no_wheel_serves_both_cards():
     report = Report(Computer().with_gpus(GTX_1080, RTX_5090), TORCH_13)
-    assert "compile it for 6.1;12.0" in report.text
+    assert 'compile it for "6.1;12.0"' in report.text
 
 
 @pytest.mark.parametrize(
@@ -153,6 +157,46 @@ def test_what_replaces_a_cpu_wheel(package, gpu, driver, says):
     assert (report.faults, says in report.text) == (["not-built"], True)
 
 
+@pytest.mark.parametrize(
+    ("build", "says"),
+    [
+        (Build("jax", "cuda", "13"), "`pip uninstall jax-cuda13-plugin jax-cuda13-pjrt`, then"),
+        (Build("cupy", "cuda", "13"), "uninstall cupy-cuda13x`, then `pip install cupy-cuda12x`"),
+        (Build("torchvision", "cuda", "13", CUDA_13), "torchvision --torch-backend=cu126`"),
+        (Build("vllm", "cuda", "12", ("sm_80",)), "may need a newer GPU"),
+        (
+            Build("vllm", "cuda", "12", ("sm_60",)),
+            'another release of vllm, or compile it for "7.0"',
+        ),
+    ],
+)
+def test_what_replaces_a_build_with_no_code(build, says):
+    assert says in Report(Computer().with_gpus(V100), build).text
+
+
+def test_where_only_a_driver_helps_no_build_is_offered():
+    report = Report(
+        Computer().with_gpus(GTX_1080, driver=R470), Build("tensorflow", "cuda", "12.5")
+    )
+    assert (report.faults, "pip" in report.text) == (["build-too-new"], False)
+    assert "525 or later (580 is the last for this GPU)" in report.text
+
+
+@pytest.mark.parametrize(
+    ("toolkit", "archs", "faults"),
+    [
+        ("12.8", ("sm_80", "compute_80"), ["build-too-new"]),
+        ("12.8", ("sm_90", "compute_80"), []),
+        ("12.2", ("compute_80",), []),
+        ("11.8", ("compute_80",), []),
+        ("12", ("compute_80",), []),
+    ],
+)
+def test_ptx_needs_a_driver_as_new_as_its_toolkit(toolkit, archs, faults):
+    report = Report(Computer().with_gpus(H100, driver=R535), Build("torch", "cuda", toolkit, archs))
+    assert (report.faults, "error 222" in report.text) == (faults, bool(faults))
+
+
 def test_an_extensions_miss_is_a_note():
     extensions = [
         Build("flash_attn", "cuda", "12", ("sm_80", "sm_90")),
@@ -177,6 +221,7 @@ def test_an_extensions_miss_is_a_note():
 def test_a_package_that_uses_the_gpu_excuses_a_cpu_wheel(archs, cpu, faults):
     report = Report(Computer().with_gpus(L4), Build("ctranslate2", "cuda", "12", archs), cpu=[cpu])
     assert report.faults == faults
+    assert report.summary.startswith("Found 1" if faults else "No fault. ctranslate2 can use cuda.")
 
 
 @pytest.mark.parametrize(
@@ -187,8 +232,7 @@ def test_its_metadata_says_whether_a_package_needs_a_framework(install, requirem
     install(
         {
             "kernels/__init__.py": "",
-            "kernels-1.dist-info/METADATA": f"Name: kernels\nRequires-Dist: {requirement}\n",
-            "kernels-1.dist-info/top_level.txt": "kernels\n",
+            "kernels_gpu-1.dist-info/METADATA": f"Requires-Dist: {requirement}\n",
         }
     )
     assert _frameworks._stands_alone("kernels") is expected
@@ -201,6 +245,18 @@ def test_no_fault_says_what_was_checked():
         "Checked: the driver, the permissions and the masks; the device code in torch; the build, "
         "but not the device code, of jax. `lazyaccel verify --package torch` tries it for real.",
     ]
+
+
+def test_no_fault_offers_no_verify_that_could_not_tell():
+    summary = Report(vendors.tpus(Computer()), "tpu").summary
+    assert "`lazyaccel verify --package torch`" in summary
+    summary = Report(vendors.tpus(Computer()), cpu=["jax", "libtpu"]).summary
+    assert summary.endswith("Only its framework can try it for real.")
+
+
+def test_an_override_that_chooses_what_is_not_here():
+    summary = Report(Computer(), TORCH_13, LAZYACCEL_BACKEND="cuda").summary
+    assert summary.endswith("LAZYACCEL_BACKEND chooses cuda, with no device.")
 
 
 @pytest.mark.wheels
@@ -221,6 +277,32 @@ def test_a_gpu_that_nvml_omits(count, unreachable):
     report = Report(computer.answer(_nvml.ANSWER, answer), TORCH_13)
     assert (report.faults, report.current) == (["lost"], "cuda" if count > 1 else None)
     assert all(words in report.text for words in (gpu_address(0), "dmesg", *unreachable))
+
+
+def test_another_jobs_lost_gpu_is_a_note():
+    computer = Computer().with_gpus(H100)
+    answer = {"driver_version": R580, "gpus": computer.listed, "unreachable": ["GPU is lost"]}
+    report = Report(computer.answer(_nvml.ANSWER, answer), TORCH_13)
+    assert (report.faults, report.notes, report.current) == ([], ["lost"], "cuda")
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"failure": "gave no answer in 20 s"},
+        {"failure": "was killed by SIGSEGV"},
+        *({"value": {"error": "No", "state": s}} for s in ("broken", "denied", "no-driver")),
+        {"value": {"error": "nvidia-ml-py cannot be imported (no)"}},
+        {"value": {"driver_version": None, "gpus": [NAMELESS] * 2, "unreachable": []}},
+    ],
+)
+def test_a_failure_to_learn_details_loses_no_device(answer):
+    computer = Computer().with_gpus(L4, L4)
+    computer.snapshot["answers"][_nvml.ANSWER] = answer
+    with simulate(computer.snapshot, built=[TORCH_13]):
+        findings()
+        assert [each.arch for each in lazyaccel.devices()] == ["sm_89"] * 2
+        assert (lazyaccel.current(), lazyaccel.device_count()) == ("cuda", 2)
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -278,10 +360,29 @@ def test_which_driver_to_install(model, driver, says):
     assert (report.faults, says in report.text) == (["no-driver"], True)
 
 
+@pytest.mark.parametrize("model", [0x0DE0, 0x1244, 0x1180], ids=["GT 440", "GTX 550", "GTX 680"])
+def test_no_driver_is_advised_for_an_antique(model):
+    computer = Computer()
+    computer.pci(gpu_address(0), 0x10DE, model, driver="nouveau")
+    report = Report(computer, cpu=["torch"])
+    assert (report.faults, "Install" in report.text) == ([], False)
+    computer.pci(gpu_address(1), 0x10DE, 0x2330)
+    assert "Install NVIDIA's driver, and reboot" in Report(computer).text
+
+
+def test_wsl_without_nvidias_libraries():
+    report = Report(Computer(WSL).without_libraries(), TORCH_13)
+    assert (report.faults, "install NVIDIA's driver in Windows" in report.text) == ([], True)
+    report = Report(Computer(WSL, "usr/lib/wsl/lib/libcuda.so.1").without_libraries(), TORCH_13)
+    assert (report.faults, report.notes) == (["library-missing"], [])
+    assert "Add /usr/lib/wsl/lib" in report.text
+
+
 def test_a_linux_driver_inside_wsl_is_the_cause():
     computer = Computer(WSL).answer(_nvml.ANSWER, {"error": "Not Loaded", "state": "no-driver"})
     report = Report(computer, TORCH_13)
-    assert (report.faults, "Remove NVIDIA's Linux driver" in report.text) == (["no-driver"], True)
+    assert (report.faults, report.notes) == (["no-driver"], [])
+    assert "Remove NVIDIA's Linux driver" in report.text
 
 
 def test_a_container_that_leaves_no_mark():
@@ -318,6 +419,20 @@ def test_a_mask_without_commas(variable, code, mask, meant):
     assert (report.faults, f"Write {variable}={meant}:" in report.text) == ([code], True)
 
 
+@pytest.mark.parametrize(
+    ("mask", "meant"),
+    [('"0,1"', "0,1"), ("[2, 3]", "2,3"), ("0\uff0c1", "0,1"), ("-1", ""), ("all", ""), ("7", "")],
+)
+def test_a_mask_with_stray_marks(mask, meant):
+    text = Report(Computer().with_gpus(*[L4] * 4), CUDA_VISIBLE_DEVICES=mask).text
+    assert (f"Write CUDA_VISIBLE_DEVICES={meant}:" if meant else "Correct or unset") in text
+
+
+def test_a_range_is_right_for_neuron():
+    text = Report(vendors.neurons(Computer(), (4, 5)), NEURON_RT_VISIBLE_CORES="0-1").text
+    assert ("may be renumbered" in text, "commas" in text) == (True, False)
+
+
 # AMD
 
 
@@ -352,14 +467,68 @@ def test_which_gfx_code_runs_where(version, code, runs):
         (100301, "10.3.0", [], ""),
         (110000, "11.0.2", ["no-code"], "Unset HSA_OVERRIDE_GFX_VERSION"),
         (120001, "10.3.0", ["bad-override"], "pose as a gfx1030"),
+        (90402, "9.0.10", ["bad-override"], "pose as a gfx90a"),
         (110000, "gfx1100", ["broken"], "Unset HSA_OVERRIDE_GFX_VERSION"),
     ],
 )
 def test_overrides(version, override, faults, says):
     env = {"HSA_OVERRIDE_GFX_VERSION": override} if override else {}
     report = Report(Computer().with_radeons(version), RADEON_TORCH, **env)
-    assert (report.faults, report.text.endswith(says) or says in report.text) == (faults, True)
-    assert ("Or try" in report.text) == ("=" in says)
+    assert (report.faults, says in report.text) == (faults, True)
+    assert ("Try its" in report.text) == ("=" in says)
+
+
+def test_the_override_to_unset_is_named():
+    report = Report(
+        Computer().with_radeons(110000), RADEON_TORCH, HSA_OVERRIDE_GFX_VERSION_1="11.0.2"
+    )
+    assert "Unset HSA_OVERRIDE_GFX_VERSION_1:" in report.text
+
+
+@pytest.mark.parametrize(
+    ("build", "says", "has_index"),
+    [
+        (TORCH_13, "torch is for cuda", True),
+        (RADEON_TORCH, "no code for gfx1201", True),
+        (RADEON_TORCH.replace(toolkit="7.2.1"), "AMD's own", False),  # The index has nothing newer.
+        (Build("aiter", "rocm", "7", ("gfx942",)), "PYTORCH_ROCM_ARCH", False),
+        (Build("jax", "cuda", "13"), "jax-rocm7-plugin", False),
+    ],
+)
+def test_what_to_install_for_a_radeon(build, says, has_index):
+    text = Report(Computer().with_radeons(120001), build).text
+    assert (says in text, "--torch-backend=rocm7.2`" in text) == (True, has_index)
+    assert "CUDA" not in text
+
+
+@pytest.mark.parametrize("has_zstd", [False, True])
+def test_unread_rocm_code_is_told(has_zstd):
+    unread = RADEON_TORCH.replace(archs=None)
+    report = Report(Computer().with_radeons(100301), unread, facts={"has_zstd": has_zstd})
+    assert ("pip install backports.zstd" in report.text) == (not has_zstd)
+
+
+@pytest.mark.parametrize(
+    ("marks", "driver", "says"),
+    [
+        ([], "vfio-pci", "Unbind it"),
+        ([], None, "Install the amdgpu"),
+        ([DOCKER], None, "On the host"),
+    ],
+)
+def test_a_radeon_without_its_driver(marks, driver, says):
+    computer = Computer(*marks)
+    computer.pci(gpu_address(0), 0x1002, 0x744C, driver=driver)
+    report = Report(computer, RADEON_TORCH)
+    assert (report.faults, says in report.text) == (["no-driver"], True)
+
+
+def test_no_group_is_advised_for_a_node_that_only_root_may_use():
+    computer = Computer().with_radeons(110000)
+    computer.snapshot["denied"] = ["dev/kfd"]
+    computer.snapshot["facts"]["refusal:/dev/kfd"] = ["mode", ""]
+    text = Report(computer).text
+    assert ("chmod a+rw /dev/kfd" in text, "usermod" in text) == (True, False)
 
 
 def test_the_processors_gpu_and_a_card():
@@ -387,6 +556,22 @@ def test_an_integrated_gpu_with_a_cpu_wheel_is_a_note(computer):
 
 
 # The others
+
+
+@pytest.mark.parametrize(
+    "computer",
+    [Computer().with_radeons(80003), vendors.intel(Computer(), 0x4905)],
+    ids=["RX 580", "DG1"],
+)
+def test_a_gpu_that_no_build_supports_is_a_note(computer):
+    report = Report(computer, cpu=["torch"])
+    assert (report.faults, report.notes, "Install" in report.text) == ([], ["not-built"], False)
+    assert report.summary == Report(computer).summary == "No fault. This process would use the CPU."
+
+
+def test_a_framework_that_has_no_such_build_is_a_note():
+    report = Report(vendors.intel(Computer(), vendors.B580), cpu=["onnxruntime"])
+    assert (report.faults, "no xpu build of onnxruntime" in report.text) == ([], True)
 
 
 @pytest.mark.parametrize(("missing", "faults"), [([], []), (["no driver"], ["library-missing"])])

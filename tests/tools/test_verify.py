@@ -191,6 +191,8 @@ def test_how_a_verdict_is_judged(verdict, child, result):
     ("code", "words"),
     [
         (100, "RmInitAdapter"),
+        (101, "without CUDA_VISIBLE_DEVICES"),
+        (102, "no licence"),
         (802, "nvidia-fabricmanager"),
         (803, "does not match the kernel module"),
         (804, "only a data-centre GPU"),

@@ -4,14 +4,24 @@ from collections.abc import Iterator, Sequence
 
 from ..._errors import InitError
 from ..._host import files, pci
-from ..._records import Build, Inventory
-from .._tools import Finding, torch_from
+from ..._records import Build, Device, Inventory
+from .. import _missing
+from .._advice import TORCH_FAMILY, from_index, how_to_take_back
+from .._tools import Finding
 from . import _arch, _libcuda, _nvml, _scan
 from ._scan import FIRST_BRANCH, major
 
 _UVM, _NIX_LIBRARIES = "/dev/nvidia-uvm", "/run/opengl-driver/lib"
+_WSL_LIBRARIES = "/usr/lib/wsl/lib"
 _KERNEL_LOG = "`sudo dmesg | grep NVRM`"
-_KEPLER, _MAXWELL, _TURING, _BLACKWELL = (3, 0), (5, 0), (7, 5), (10, 0)
+_FERMI, _MAXWELL, _TURING, _BLACKWELL = (2, 0), (5, 0), (7, 5), (10, 0)
+# The PCI ids of Fermi and all before it. Source: pci-ids.ucw.cz/read/PC/10de
+_FERMI_AND_OLDER = (
+    range(1, 0x0E40),
+    range(0x0F00, 0x0FC0),
+    range(0x1040, 0x1180),
+    range(0x1200, 0x1280),
+)
 # PyTorch's indexes, the best first: the major version of CUDA, and the oldest and newest GPU.
 # Source: PYTORCH_RELEASES_CODE_CC in torch/cuda/__init__.py. The last two hold older releases.
 _TORCH_INDEXES = {
@@ -20,15 +30,18 @@ _TORCH_INDEXES = {
     "cu128": (12, _TURING, (12, 9)),
     "cu118": (11, (3, 7), (9, 0)),
 }
-_COMMANDS = {  # given the major version of CUDA
-    "jax": 'pip install --upgrade "jax[cuda{}]"',
-    "cupy": "pip install cupy-cuda{}x",
-    "mlx": 'pip install --upgrade "mlx[cuda{}]"',
-    "tensorflow": 'pip install "tensorflow[and-cuda]"',
+# Given the major version of CUDA: what to install, and the distributions that must go first.
+_PIP = {
+    "jax": ('--upgrade "jax[cuda{0}]"', "jax-cuda{0}-plugin jax-cuda{0}-pjrt"),
+    "cupy": ("cupy-cuda{0}x", "cupy-cuda{0}x"),
+    "mlx": ('--upgrade "mlx[cuda{0}]"', "mlx-cuda-{0}"),
+    "tensorflow": ('"tensorflow[and-cuda]"', ""),
 }
 REMEDIES = {
     "container": "Start it with `--gpus all` (Docker), `--device nvidia.com/gpu=all` (Podman), "
     "`--nv` (Apptainer) or a `nvidia.com/gpu` limit (Kubernetes).",
+    "permission": "Give this user read and write access to the device nodes. Where they belong to "
+    "the video group, run `sudo usermod -aG video $USER`, and log in again.",
     "mig": "Create an instance with `nvidia-smi mig -cgi PROFILE -C` and grant it to this job, or "
     "leave MIG mode with `nvidia-smi -mig 0`.",
     "excluded": "Remove NVreg_ExcludedGpus from the options in /etc/modprobe.d, and reboot.",
@@ -44,7 +57,7 @@ def diagnose(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]
         yield from _too_new(inventory, builds)
         yield from _unified_memory()
     else:
-        yield from _without_gpus(inventory)
+        yield from _without_gpus(inventory, builds)
 
 
 def explain(error: InitError) -> str:
@@ -52,10 +65,17 @@ def explain(error: InitError) -> str:
     match error.code if isinstance(error, _libcuda.CuInitError) else None:
         case 2:
             return "The driver could not reserve its address space. Lift any `ulimit -v`."
-        case 46 | 101:
+        case 46:
             return "A GPU is busy or out of order. `nvidia-smi` shows its state and its users."
         case 100:
             return f"The driver could start no GPU. {_how_to_revive()}"
+        case 101:
+            return (
+                f"The driver rejects a device. Try without {_scan.MASK}. If that fails too, "
+                "`nvidia-smi` shows which GPU is out of order."
+            )
+        case 102:
+            return "This virtual GPU has no licence. `nvidia-smi -q` shows the licence's state."
         case 304:
             return (
                 "The system refused one of the driver's calls. Look for a seccomp filter or a "
@@ -73,7 +93,7 @@ def explain(error: InitError) -> str:
                 "libcuda is newer than the kernel module, which only a data-centre GPU allows. "
                 f"{_how_to_match()}"
             )
-        case 805 | 806 | 807 | 808 | 809:
+        case 805 | 806 | 807 | 808 | 809 | 810:
             return (
                 "The MPS server cannot take this process. Restart nvidia-cuda-mps-control, or "
                 "point CUDA_MPS_PIPE_DIRECTORY at an empty folder to go without it."
@@ -89,35 +109,59 @@ def explain(error: InitError) -> str:
 
 def suggest_build(inventory: Inventory, build: Build) -> str:
     """The build that has code for all these GPUs and runs on this driver, and how to get it."""
-    package = build.package
+    advice, cuda = _replacement(inventory, build)
+    if cuda > _driver_cuda(inventory):
+        return f"{advice} For that, first {_how_to_upgrade(inventory, cuda)}."
+    return advice
+
+
+def _replacement(inventory: Inventory, build: Build) -> tuple[str, int]:
+    """How to get the best build, and the major version of CUDA that it needs, or else 0."""
+    package, gpus, driver = build.package, _capabilities(inventory), _driver_cuda(inventory)
     if _libcuda.is_jetson():
-        return f"Install NVIDIA's build of {package} for this JetPack. The usual ones lack Jetsons."
+        return f"Install a build of {package} for this JetPack. The usual ones lack Jetsons.", 0
     if files.platform() == "win32" and package in ("jax", "tensorflow", "mlx"):
-        return f"{package} has no CUDA build for Windows. Run it under WSL2."
-    gpus = _capabilities(inventory)
-    driver = major(_libcuda.newest_cuda(inventory)) or max(_arch.OLDEST)
+        return f"{package} has no CUDA build for Windows. Run it under WSL2.", 0
     able = [cuda for cuda, oldest in _arch.OLDEST.items() if all(oldest <= gpu for gpu in gpus)]
+    if package in _PIP and package != "cupy":
+        able = [cuda for cuda in able if cuda >= 12]
     if not able:
-        return "No CUDA since 10 has code for this GPU, so today's frameworks cannot use it."
+        return "", 0
     cuda = max((each for each in able if each <= driver), default=min(able))
     indexes = {
         name: needed
         for name, (needed, oldest, newest) in _TORCH_INDEXES.items()
         if all(oldest <= gpu <= newest for gpu in gpus)
     }
-    if package == "torch" and indexes:
+    if package in TORCH_FAMILY and indexes:
         index = next((name for name in indexes if indexes[name] <= driver), [*indexes][-1])
-        advice, cuda = torch_from(index), indexes[index]
-    elif package in _COMMANDS and max(able) >= 12:
-        cuda = cuda if package == "cupy" else max(cuda, 12)
-        advice = f"Run `{_COMMANDS[package].format(cuda)}`, in place of the present build."
-    elif package == "onnxruntime":
-        advice = f"Uninstall every onnxruntime, then install an onnxruntime-gpu for CUDA {cuda}."
-    else:
-        targets = ";".join("{}.{}".format(*gpu) for gpu in gpus)
-        compiling = f", or compile it for {targets} (as TORCH_CUDA_ARCH_LIST says)" * bool(gpus)
-        advice = f"Install a build of {package} for CUDA {cuda}{compiling}."
-    return advice if cuda <= driver else f"{advice} For that, first {_how_to_upgrade(cuda)}."
+        return from_index(package, index), indexes[index]
+    present = major(build.toolkit)
+    if package in _PIP:
+        wanted, unwanted = _PIP[package]
+        is_in_the_way = unwanted and present not in (None, cuda)
+        first = f"`pip uninstall {unwanted.format(present)}`, then " if is_in_the_way else ""
+        return f"Run {first}`pip install {wanted.format(cuda)}`.", cuda
+    if present and present in able and present <= driver:  # The toolkit is not what is wrong.
+        return _how_to_compile(build, gpus), 0
+    if package == "onnxruntime":
+        return f"Uninstall every onnxruntime, then install onnxruntime-gpu for CUDA {cuda}.", cuda
+    if build.archs and not any(_arch.can_run(build, gpu) for gpu in inventory.devices):
+        return _how_to_compile(build, gpus), 0
+    return f"Install a build of {package} for CUDA {cuda}.", cuda
+
+
+def _how_to_compile(build: Build, gpus: Sequence[tuple[int, int]]) -> str:
+    targets = ";".join("{}.{}".format(*gpu) for gpu in gpus)
+    compiling = f'compile it for "{targets}" (for a torch extension, in TORCH_CUDA_ARCH_LIST)'
+    codes = filter(None, map(_arch.capability_of, build.archs or ()))
+    if gpus and gpus[0] < min(codes, default=gpus[0]):
+        return f"Its kernels may need a newer GPU. If its manual lists this one, {compiling}."
+    return f"Look for another release of {build.package}, or {compiling}."
+
+
+def _driver_cuda(inventory: Inventory) -> int:
+    return major(_libcuda.newest_cuda(inventory)) or max(_arch.OLDEST)
 
 
 def _capabilities(inventory: Inventory) -> list[tuple[int, int]]:
@@ -125,8 +169,20 @@ def _capabilities(inventory: Inventory) -> list[tuple[int, int]]:
     if inventory.devices:
         known = [gpu.capability for gpu in _scan.possibly_visible(inventory)]
     else:
-        known = [_scan._of_chip(pci.device_id(card) or 0).get("capability") for card in _cards()]
+        known = [_capability_of(pci.device_id(card) or 0) for card in _cards()]
+        # An antique beside a newer card is only there for the screen.
+        known = [each for each in known if not _is_antique(each)] or known
     return sorted(set(filter(None, known)))
+
+
+def _capability_of(pci_id: int) -> tuple[int, int] | None:
+    if any(pci_id in ids for ids in _FERMI_AND_OLDER):
+        return _FERMI
+    return _scan._of_chip(pci_id).get("capability")
+
+
+def _is_antique(capability: tuple[int, int] | None) -> bool:
+    return capability is not None and capability < min(_arch.OLDEST.values())
 
 
 def _cards() -> list[str]:
@@ -168,7 +224,19 @@ def _from_nvml(trouble: _nvml.Trouble, is_explained: bool) -> Iterator[Finding]:
     gpu += f" at {device.pci_address}" if device and device.pci_address else ""
     if trouble.cause == "dead":
         problem = f"The driver lists {gpu}, but NVML cannot reach it, and so neither can CUDA"
-        yield Finding("cuda", "lost", f"{problem}{detail and f' ({detail})'}.", _how_to_revive())
+        # Where files list this process's GPUs, one that is not among them is another job's.
+        is_ours = bool(device or _missing.platform_without_files())
+        problem += f" ({detail})." if detail else "."
+        problem += " It is not among this process's GPUs." * (not is_ours)
+        yield Finding("cuda", "lost", problem, _how_to_revive(), is_ours)
+    elif trouble.cause == "denied" and not _libcuda.is_jetson():
+        yield Finding(
+            "cuda",
+            "permission",
+            f"The device nodes look usable, but the driver refuses this process. {detail}.",
+            "Look for an SELinux or AppArmor denial in the system's log, and for `nodev` on the "
+            "mount of /dev. Under SELinux, a container needs `--security-opt label=disable`.",
+        )
     elif trouble.cause == "mig":
         problem = f"MIG mode is on for {gpu}, and this process may use no instance of it."
         yield Finding("cuda", "mig", problem, REMEDIES["mig"])
@@ -185,22 +253,47 @@ def _from_nvml(trouble: _nvml.Trouble, is_explained: bool) -> Iterator[Finding]:
 
 
 def _too_new(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]:
+    gpus = _scan.possibly_visible(inventory)
     for build in builds:
         # No driver would help one that has no code for the GPU.
-        if not build.toolkit or _arch.no_code(build, _scan.possibly_visible(inventory)):
+        if not build.toolkit or _arch.no_code(build, gpus):
             continue
         if objection := _libcuda.too_new(inventory, build.toolkit):
-            advice = suggest_build(inventory, build)
-            advice += f" To keep this build, {_how_to_upgrade(major(build.toolkit) or 0)}."
-            if _libcuda.is_forward_compatible(inventory):
-                advice += " On a data-centre GPU, NVIDIA's cuda-compat package also serves."
-            problem = f"{build.package} {objection}."
-            yield Finding("cuda", "build-too-new", problem, advice, package=build.package)
+            upgrade = _how_to_upgrade(inventory, major(build.toolkit) or 0)
+        elif objection := _ptx_too_new(build, gpus):
+            upgrade = f"{_how_to_upgrade(inventory, 0)} to one for CUDA {build.toolkit}"
+        else:
+            continue
+        advice, cuda = _replacement(inventory, build)
+        advice = f"{advice} " if advice and cuda <= _driver_cuda(inventory) else ""
+        advice += f"To keep this build, {upgrade}."
+        if _libcuda.is_forward_compatible(inventory):
+            advice += " On a data-centre GPU, NVIDIA's cuda-compat package also serves."
+        problem = f"{build.package} {objection}."
+        yield Finding("cuda", "build-too-new", problem, advice, package=build.package)
 
 
-def _without_gpus(inventory: Inventory) -> Iterator[Finding]:
+def _ptx_too_new(build: Build, gpus: Sequence[Device]) -> str | None:
+    """A driver runs a later minor version's compiled code, but cannot compile its PTX."""
+    driver = _libcuda.find().cuda_version
+    compiled = build.replace(archs=tuple(a for a in build.archs or () if a.startswith("sm_")))
+    in_need = [
+        gpu for gpu in gpus if _arch.can_run(build, gpu) and not _arch.can_run(compiled, gpu)
+    ]
+    if in_need and _arch.is_before(driver, build.toolkit):
+        return (
+            f"has only PTX for {in_need[0].arch}, from CUDA {build.toolkit}, and a driver for CUDA "
+            f"{driver} cannot compile that (error 222)"
+        )
+    return None
+
+
+def _without_gpus(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]:
     problem = f"No device can be used: {inventory.reason}."
-    if inventory.state == "no-driver":
+    if inventory.state == "no-driver" and any(map(_is_antique, _capabilities(inventory))):
+        advice = "CUDA 11 dropped this GPU, so no driver would let today's frameworks use it."
+        yield Finding("cuda", "no-driver", problem, advice, is_fault=False)
+    elif inventory.state == "no-driver":
         yield Finding("cuda", "no-driver", problem, _how_to_get_driver(inventory))
     elif inventory.state == "broken" and not inventory.lost:
         yield Finding("cuda", "broken", problem, f"{_how_to_revive()} {_how_to_match()}")
@@ -211,6 +304,18 @@ def _without_gpus(inventory: Inventory) -> Iterator[Finding]:
         )
         advice = f"{REMEDIES['container']} Outside a container: {_how_to_get_libcuda()}"
         yield Finding("cuda", "container", problem, advice)
+    elif inventory.state == "absent" and _is_unlinked_under_wsl():
+        problem = f"Windows has NVIDIA's driver, but the loader does not look in {_WSL_LIBRARIES}."
+        yield Finding("cuda", "library-missing", problem, _how_to_get_libcuda())
+    elif inventory.state == "absent" and builds and _missing.platform_without_files():
+        problem = f"{builds[0].package} was built for CUDA, but {inventory.reason}."
+        advice = "If this machine has an NVIDIA GPU, install NVIDIA's driver in Windows."
+        yield Finding("cuda", "no-driver", problem, advice, is_fault=False)
+
+
+def _is_unlinked_under_wsl() -> bool:
+    is_there = _libcuda.is_wsl() and files.exists(f"{_WSL_LIBRARIES}/libcuda.so.1")
+    return is_there and _libcuda.find().state == "missing"
 
 
 def _shows_only_the_hosts_files() -> bool:
@@ -242,8 +347,8 @@ def _has_uvm() -> bool:
 def _how_to_get_driver(inventory: Inventory) -> str:
     if files.platform() == "win32" or _libcuda.is_wsl():
         return _how_to_match()
-    if any(pci.driver(card) == "vfio-pci" for card in _cards()):
-        return "The GPU is set aside for a virtual machine. Unbind it from vfio-pci to use it here."
+    if advice := how_to_take_back(_cards()):
+        return advice
     oldest = min(_capabilities(inventory), default=_TURING)
     if oldest < _MAXWELL:
         which = " of branch 470, the last for this GPU"
@@ -269,7 +374,7 @@ def _how_to_get_libcuda() -> str:
             "NVIDIA_DRIVER_CAPABILITIES. Passing the device nodes alone brings no library."
         )
     if _libcuda.is_wsl():
-        return "Add /usr/lib/wsl/lib to LD_LIBRARY_PATH. Install no Linux driver inside WSL."
+        return f"Add {_WSL_LIBRARIES} to LD_LIBRARY_PATH. Install no Linux driver inside WSL."
     if files.exists(f"{_NIX_LIBRARIES}/libcuda.so.1"):
         return f"Add {_NIX_LIBRARIES} to LD_LIBRARY_PATH. Only Nix's own packages look there."
     if files.exists("/etc/NIXOS"):
@@ -289,7 +394,7 @@ def _how_to_match() -> str:
     if _libcuda.is_wsl():
         return (
             "Remove NVIDIA's Linux driver from this distribution, so that the loader finds the "
-            "Windows driver's libraries in /usr/lib/wsl/lib. Then run `wsl --shutdown`."
+            f"Windows driver's libraries in {_WSL_LIBRARIES}. Then run `wsl --shutdown`."
         )
     if files.in_container():
         return (
@@ -302,12 +407,14 @@ def _how_to_match() -> str:
     )
 
 
-def _how_to_upgrade(cuda: int) -> str:
+def _how_to_upgrade(inventory: Inventory, cuda: int) -> str:
     if _libcuda.is_jetson():
         return "upgrade JetPack"
     whose = "the host's" if files.in_container() else "the"
     whose = "the Windows" if _libcuda.is_wsl() else whose
     branch = f" to {FIRST_BRANCH[cuda]} or later" if cuda in FIRST_BRANCH else ""
+    if branch and min(_capabilities(inventory), default=_TURING) < _TURING:
+        branch += " (580 is the last for this GPU)"
     return f"upgrade {whose} driver{branch}"
 
 

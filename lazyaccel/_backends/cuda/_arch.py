@@ -11,7 +11,7 @@ from ._scan import major
 OLDEST = {11: (3, 5), 12: (5, 0), 13: (7, 5)}
 _JETSONS = ((5, 3), (6, 2), (7, 2), (8, 7), (11, 0))
 _RENAMED = {(10, 1): (11, 0)}  # Thor, from CUDA 13
-_JETSONS_UNIFIED = [13, 2]  # the CUDA from which a Jetson runs ordinary code too
+_JETSONS_UNIFIED = "13.2"  # the CUDA from which a Jetson runs ordinary code too
 
 
 def can_run(build: Build, device: Device) -> bool | None:
@@ -27,18 +27,22 @@ def can_run(build: Build, device: Device) -> bool | None:
 
 def runs(arch: str, capability: tuple[int, int], toolkit: str | None = None) -> bool | None:
     """Whether code such as "sm_90a" or "compute_80" runs on a GPU; None for another spelling."""
-    kind, _, target = arch.partition("_")
-    number = files.number(target.rstrip("af"))
-    if number is None or kind not in ("sm", "compute"):
+    if (target := capability_of(arch)) is None:
         return None
-    code, gpu = (_RENAMED.get(each, each) for each in (divmod(number, 10), capability))
-    if code == gpu or target.endswith("a"):
+    code, gpu = (_RENAMED.get(each, each) for each in (target, capability))
+    if code == gpu or arch.endswith("a"):
         return code == gpu
-    if kind == "compute" and not target.endswith("f"):
+    if arch.startswith("compute_") and not arch.endswith("f"):
         return code < gpu
-    if code in _JETSONS or (gpu in _JETSONS and _is_before(toolkit, _JETSONS_UNIFIED)):
+    if code in _JETSONS or (gpu in _JETSONS and is_before(toolkit, _JETSONS_UNIFIED)):
         return False
     return code[0] == gpu[0] and code < gpu
+
+
+def capability_of(arch: str) -> tuple[int, int] | None:
+    kind, _, target = arch.partition("_")
+    number = files.number(target.rstrip("af"))
+    return divmod(number, 10) if number is not None and kind in ("sm", "compute") else None
 
 
 def no_code(build: Build, devices: list[Device]) -> str | None:
@@ -55,7 +59,8 @@ def no_code(build: Build, devices: list[Device]) -> str | None:
     )
 
 
-def _is_before(toolkit: str | None, version: list[int]) -> bool:
-    """False where the toolkit's version is too vague to tell."""
-    known = [files.number(part) or 0 for part in toolkit.split(".")[:2]] if toolkit else []
-    return known < version[: len(known)]
+def is_before(cuda: str | None, other: str | None) -> bool:
+    """Whether one version of CUDA is older than another. False where either is too vague."""
+    parts = zip(*(each.split(".")[:2] if each else () for each in (cuda, other)), strict=False)
+    pairs = [(files.number(ours) or 0, files.number(theirs) or 0) for ours, theirs in parts]
+    return next((ours < theirs for ours, theirs in pairs if ours != theirs), False)

@@ -4,15 +4,27 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from ..._detect import fatbins
 from ..._errors import InitError
-from ..._host import files
+from ..._host import files, packages, pci
 from ..._records import Build, Device, Inventory
 from .. import _missing
+from .._advice import TORCH_FAMILY, from_index, how_to_take_back
 from .._tools import Finding
 from . import _code, _mask, _scan
 
 # The GPUs that run the code of another, under HSA_OVERRIDE_GFX_VERSION.
 _KIN = (("gfx900", "gfx902", "gfx909", "gfx90c"), "gfx101", "gfx103", "gfx110", "gfx115", "gfx120")
+# These share the name gfx9 with the Vegas, and none runs the code of another.
+_INSTINCTS = ("gfx908", "gfx90a", "gfx94", "gfx95")
+_TOO_OLD = ("gfx7", "gfx8")
+_TORCH_INDEX = (7, 2)  # the newest ROCm for which PyTorch has an index
+_AMDS_OWN = "AMD's own builds, at rocm.docs.amd.com, cover more GPUs than PyTorch's."
+_DISTRIBUTIONS = {
+    "jax": "jax-rocm7-plugin and jax-rocm7-pjrt",
+    "tensorflow": "tensorflow-rocm",
+    "onnxruntime": "onnxruntime-migraphx",
+}
 REMEDIES = {
     "no-driver": "Install the amdgpu driver that comes with ROCm, and reboot.",
     "container": "Start the container with `--device /dev/kfd --device /dev/dri`.",
@@ -24,9 +36,12 @@ def diagnose(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]
     if isinstance(inventory, _scan.Gpus):
         yield from _order(inventory, builds)
         yield from _overrides(inventory)
+        yield from _unread(builds)
     elif inventory.state == "broken" and inventory.variables:
         advice = f"Unset {inventory.variables[0]}, or write gfx1030 as 10.3.0."
         yield Finding("rocm", "broken", f"No device can be used: {inventory.reason}.", advice)
+    elif inventory.state == "no-driver" and (cure := how_to_take_back(pci.from_vendor(0x1002))):
+        yield Finding("rocm", "no-driver", f"No device can be used: {inventory.reason}.", cure)
     elif builds and _missing.platform_without_files() and not inventory.devices:
         problem = f"{builds[0].package} was built for ROCm, but {inventory.reason}."
         code, is_fault = ("broken", True) if inventory.state == "broken" else ("unknown", False)
@@ -43,35 +58,55 @@ def explain(error: InitError) -> str:
 
 
 def suggest_build(inventory: Inventory, build: Build) -> str:
-    archs = " and ".join(dict.fromkeys(filter(None, (gpu.arch for gpu in inventory.visible))))
-    advice = f"Install a ROCm build of {build.package}" + (archs and f" that has {archs}")
-    if build.package != "torch":
-        advice += ", or compile one."
-    elif _missing.platform_without_files():
-        advice += ", as rocm.docs.amd.com describes for Windows and WSL2."
-    elif build.archs:
-        advice += ". AMD's own, at rocm.docs.amd.com, cover more GPUs than PyTorch's."
-    else:
-        advice += (
-            ", as `uv pip install --reinstall torch --torch-backend=auto` does; "
-            "pytorch.org/get-started has the command for pip."
+    package, gpus = build.package, inventory.visible or inventory.devices
+    archs = [*dict.fromkeys(filter(None, (gpu.arch for gpu in gpus)))]
+    if archs and all(arch.startswith(_TOO_OLD) for arch in archs):
+        return ""
+    if package in TORCH_FAMILY:
+        return _for_torch(inventory, build)
+    if build.archs:
+        return (
+            f"Look for another release of {package}, or if its manual lists this GPU, compile it "
+            f'for "{";".join(archs)}" (for a torch extension, in PYTORCH_ROCM_ARCH).'
         )
-    return _better_override(inventory, build, advice)
+    if files.platform() == "win32":
+        return f"On Windows, AMD builds torch. For {package}, use Linux or WSL2."
+    wanted = _DISTRIBUTIONS.get(package, f"a ROCm build of {package}")
+    return f"Install {wanted}, as rocm.docs.amd.com describes."
 
 
-def _better_override(inventory: Inventory, build: Build, otherwise: str) -> str:
-    """The advice where an override, or none, would let the visible GPUs run this build."""
-    if not isinstance(inventory, _scan.Gpus) or files.platform() == "win32":
-        return otherwise
+def _for_torch(inventory: Inventory, build: Build) -> str:
+    release = tuple(files.number(part) or 0 for part in (build.toolkit or "").split(".")[:2])
+    if _missing.platform_without_files():
+        advice = f"Install {build.package} as rocm.docs.amd.com describes for Windows and WSL2."
+    elif release < _TORCH_INDEX[: len(release)] or not build.archs:
+        advice = f"{from_index(build.package, 'rocm{}.{}'.format(*_TORCH_INDEX))} {_AMDS_OWN}"
+    else:
+        advice = _AMDS_OWN
+    # An override is for the whole process, so only torch's own code may decide it.
+    can_override = build.package == "torch" and files.platform() != "win32"
+    if not (can_override and build.archs and isinstance(inventory, _scan.Gpus)):
+        return advice
     models = [model or "" for _, model in _visible_models(inventory)]
-    if models and all(_code.can_run(build, Device("rocm", arch=model)) for model in models):
-        return f"Unset {_scan.OVERRIDE}: it has code for the GPU as it is."
+    if _set_overrides() and all(_code.can_run(build, Device("rocm", arch=each)) for each in models):
+        return f"Unset {_set_overrides()}: it has code for the GPU as it is."
     for kin in (kin for kin in _KIN if all(model.startswith(kin) for model in models)):
-        for arch in build.archs or ():
+        for arch in build.archs:
             if arch.startswith(kin) and (parts := re.fullmatch(r"gfx(\d\d?)(\d)([\da-f])", arch)):
                 version = f"{parts[1]}.{parts[2]}.{int(parts[3], 16)}"
-                return f"{otherwise} Or try its {arch} code, with {_scan.OVERRIDE}={version}."
-    return otherwise
+                return (
+                    f"Try its {arch} code, with {_scan.OVERRIDE}={version}. If that fails: {advice}"
+                )
+    return advice
+
+
+def _set_overrides() -> str:
+    return " and ".join(name for name in sorted(os.environ) if name.startswith(_scan.OVERRIDE))
+
+
+def _design(arch: str) -> str:
+    """What GPUs must share for one to have any chance with another's code."""
+    return next((each for each in _INSTINCTS if arch.startswith(each)), arch[:-2])
 
 
 def _visible_models(found: _scan.Gpus) -> list[tuple[int, str | None]]:
@@ -98,17 +133,23 @@ def _order(found: _scan.Gpus, builds: Sequence[Build]) -> Iterator[Finding]:
 def _overrides(found: _scan.Gpus) -> Iterator[Finding]:
     for index, model in _visible_models(found):
         claimed = found.visible[index].arch
-        # The instructions are encoded differently from one generation to the next.
-        if model and claimed and model[:-2] != claimed[:-2]:
-            variables = " and ".join(n for n in sorted(os.environ) if n.startswith(_scan.OVERRIDE))
+        if model and claimed and _design(model) != _design(claimed):
             yield Finding(
                 "rocm",
                 "bad-override",
                 f"Device {index} is a {model}, and is made to pose as a {claimed}. That is of "
                 "another generation, whose code crashes or hangs on it.",
-                f"Correct or unset {variables}, or mask that device.",
+                f"Correct or unset {_set_overrides()}, or mask that device.",
                 is_fault=index == 0 or not _scan.is_apu(model),
             )
+
+
+def _unread(builds: Sequence[Build]) -> Iterator[Finding]:
+    is_unread = any(build.package == "torch" and not build.archs for build in builds)
+    if is_unread and packages.fact("has_zstd", fatbins.has_zstd) is False:
+        problem = "Whether torch has code for this GPU was not checked: reading it may take zstd."
+        advice = "Run `pip install backports.zstd`, and then doctor again."
+        yield Finding("rocm", "no-details", problem, advice, is_fault=False)
 
 
 def _how_to_get_runtime() -> str:

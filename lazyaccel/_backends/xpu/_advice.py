@@ -7,7 +7,8 @@ from ..._errors import InitError
 from ..._host import files
 from ..._records import Build, Inventory
 from .. import _missing
-from .._tools import Finding, torch_from
+from .._advice import TORCH_FAMILY, from_index
+from .._tools import Finding
 
 LIBRARIES = "xpu.missing_libraries"
 _BEFORE_ARC = {"dg1", "tgl", "rkl", "adl"}
@@ -35,10 +36,11 @@ def explain(error: InitError) -> str:
 
 
 def suggest_build(inventory: Inventory, build: Build) -> str:
-    package = build.package
     if inventory.devices and all(gpu.arch in _BEFORE_ARC for gpu in inventory.devices):
-        return "The builds for Intel's GPUs support Arc and later. This one is older: use the CPU."
-    return torch_from("xpu") if package == "torch" else f"Install Intel's plugin for {package}."
+        return ""
+    if build.package in TORCH_FAMILY:
+        return from_index(build.package, "xpu")
+    return f"Install Intel's plugin for {build.package}."
 
 
 def _libraries() -> Iterator[Finding]:

@@ -23,7 +23,7 @@ def findings() -> tuple[Finding, ...]:
         raise LazyAccelError(f"the machine could not be read: {error}") from error
     has_working = any(_works(name, found) for name, found in by_backend.items())
     found = [each for of_one in by_backend.values() for each in _excused(of_one, has_working)]
-    if any(registry.inventory(name, masked=False).devices for name in _accelerators()):
+    if _states_found() - {"absent", "unknown"} or any(finding.is_fault for finding in found):
         # Windows and WSL2 leave every other vendor in doubt, which matters only to its own builds.
         found = [f for f in found if f.code != "unknown" or _is_wanted(str(f.backend))]
     found += _surroundings()
@@ -37,20 +37,26 @@ def summary(found: Sequence[Finding]) -> str:
     present = [name for name in _accelerators() if registry.inventory(name).visible]
     in_doubt = dict.fromkeys(str(f.backend) for f in found if f.code == "unknown")
     if chosen := current():
-        seen = counted(device_count(chosen), "device")
+        if not (count := device_count(chosen)):
+            return f"No fault was found, but {OVERRIDE_VARIABLE} chooses {chosen}, with no device."
+        seen = counted(count, "device")
         return f"No fault. This process would use {chosen}, with {seen}.\n{_checked(chosen)}"
     if os.environ.get(OVERRIDE_VARIABLE):
         return "No fault. This process would use the CPU."
-    if present:
+    for name in present:
+        if users := _frameworks.users_without_framework(name, found):
+            return f"No fault. {' and '.join(users)} can use {name}.\n{_checked(name)}"
+    told = {finding.backend for finding in found if finding.code == "not-built"}
+    if idle := [name for name in present if name not in told and _frameworks.has_builds(name)]:
         return (
-            f"No fault. {' and '.join(present)} can be used once a framework for it is installed."
-            f"\n{_checked(present[0])}"
+            f"No fault. {' and '.join(idle)} can be used once a framework for it is installed."
+            f"\n{_checked(idle[0])}"
         )
     if in_doubt:
         return (
             f"No fault was found, but it is not known whether {' or '.join(in_doubt)} can be used."
         )
-    if any(finding.backend in _accelerators() and finding.code != "plugin" for finding in found):
+    if present or any(f.backend in _accelerators() and f.code != "plugin" for f in found):
         return "No fault. This process would use the CPU."
     return "No fault. No accelerator was found."
 
@@ -67,12 +73,18 @@ def _checked(name: str) -> str:
     if by_label:
         parts.append(f"the build, but not the device code, of {', '.join(by_label)}")
     option = " --package torch" * ("torch" in by_code + by_label)
-    return f"Checked: {'; '.join(parts)}. `lazyaccel verify{option}` tries it for real."
+    if option or registry.get(name).tools().list_devices:
+        return f"Checked: {'; '.join(parts)}. `lazyaccel verify{option}` tries it for real."
+    return f"Checked: {'; '.join(parts)}. Only its framework can try it for real."
 
 
 def _accelerators() -> list[str]:
     """The backends but for a last resort, whose devices are the others' again, or CPUs."""
     return [name for name in registry.backends() if not registry.get(name).last_resort]
+
+
+def _states_found() -> set[str]:
+    return {registry.inventory(name, masked=False).state for name in _accelerators()}
 
 
 def _examine(name: str) -> Iterator[Finding]:
@@ -101,7 +113,10 @@ def _works(name: str, found: Sequence[Finding]) -> bool:
 
 def _excused(of_one: Sequence[Finding], has_working: bool) -> Iterator[Finding]:
     """One backend's findings, as notes if nobody seems to want its devices."""
-    is_unwanted = any(finding.code == "not-built" and finding.is_fault for finding in of_one)
+    is_unwanted = any(
+        finding.code == "not-built" and not _frameworks.built_by(str(finding.backend))
+        for finding in of_one
+    )
     for finding in of_one:
         backend = registry.get(str(finding.backend))
         is_integrated = backend.tools().is_integrated
@@ -117,8 +132,7 @@ def _surroundings() -> Iterator[Finding]:
     if forced := os.environ.get(OVERRIDE_VARIABLE):
         problem = f"{OVERRIDE_VARIABLE}={forced!r} decides the backend, whatever is here."
         yield Finding(None, "override", problem, "Unset it to let lazyaccel choose.", False)
-    states = {registry.inventory(name, masked=False).state for name in _accelerators()}
-    if states == {"absent"} and files.in_container():
+    if _states_found() == {"absent"} and files.in_container():
         problem = "This is a container, and no accelerator shows in it."
         advice = "If the host has one, start the container with it, as by `--gpus` or `--device`."
         yield Finding(None, "container", problem, advice, False)

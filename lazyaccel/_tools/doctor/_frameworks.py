@@ -1,5 +1,6 @@
 """What the installed packages' builds mean for hardware that is here."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 
@@ -9,14 +10,32 @@ from ..._detect import builds, choice, device_code, registry
 from ..._host import packages
 from ..._records import Build, Inventory
 
+_NO_BUILD = "No current build supports this device, so use the CPU or another device."
+
 
 def builds_for(name: str, found: Inventory) -> list[Build]:
     """The frameworks' builds for a backend, and if it has devices, the other packages'."""
-    frameworks = [package for package in choice.built_by(name) if package not in builds.BINDINGS]
     has_extensions = found.devices and not registry.get(name).last_resort
     extensions = device_code.extensions() if has_extensions else ()
-    built = (*frameworks, *(package for package in extensions if choice.is_built(name, package)))
+    built = (*built_by(name), *(each for each in extensions if choice.is_built(name, each)))
     return [builds.describe(name, package) for package in built]
+
+
+def built_by(name: str) -> list[str]:
+    return [package for package in choice.built_by(name) if package not in builds.BINDINGS]
+
+
+def users_without_framework(name: str, found: Sequence[Finding]) -> list[str]:
+    """The packages that reach a backend's devices by themselves, and have no finding."""
+    unable = {finding.package for finding in found if finding.backend == name}
+    built = (build.package for build in builds_for(name, registry.inventory(name)))
+    return [each for each in built if each not in unable and _stands_alone(each)]
+
+
+def has_builds(name: str) -> bool:
+    """Whether a framework could be had for a backend's devices."""
+    suggest_build = registry.get(name).tools().suggest_build
+    return not suggest_build or bool(suggest_build(registry.inventory(name), Build("torch", name)))
 
 
 def is_framework(package: str) -> bool:
@@ -56,17 +75,17 @@ def _misses(backend: Backend, found: Inventory, build: Build, is_told: bool) -> 
     ]
     if missed:
         problem = backend.objection(found.replace(devices=devices).showing(missed), build)
-        advice = _suggest(backend, found, [build])
+        advice = _suggest(backend, found, [build]) or _NO_BUILD
         served = tuple(device for device in found.visible if can_run(build, device))
         if served and (masks := backend.restrict(served)):
             settings = " ".join(f"{name}={value}" for name, value in masks.items())
-            advice += f" To use only the other devices, set {settings}."
+            advice = f"To use only the other devices, set {settings}. To use all: {advice}"
         # Nobody misses the processor's GPU while a card comes first.
         is_integrated = tools.is_integrated and tools.is_integrated(*(devices[n] for n in missed))
         is_fault = not (is_integrated and found.visible[0] in served)
         yield Finding(backend.name, "no-code", f"{package} {problem}.", advice, is_fault, package)
     elif not is_told and (problem := choice.objection_to(package, backend.name, found)):
-        advice = _suggest(backend, found, [build])
+        advice = _suggest(backend, found, [build]) or _NO_BUILD
         yield Finding(backend.name, "cannot-run", f"{package} {problem}.", advice, True, package)
 
 
@@ -76,10 +95,15 @@ def _not_built(
     """A fault if nothing can use this hardware; a note for what cannot, if something can."""
     name, has_framework = backend.name, any(map(is_framework, built))
     others = [package for package in _installed() if package not in built]
-    possible = [package for package in others if name in builds.possible_backends(package)]
+    possible = [
+        package
+        for package in others
+        if name in builds.possible_backends(package) or package in backend.packages
+    ]
+    stranded = []
     if has_framework:  # Then only a wheel that has a counterpart for this backend is worth a word.
-        possible += filter(_is_stranded, device_code.extensions() if found.devices else ())
-        others = possible
+        stranded = list(filter(_is_stranded, device_code.extensions() if found.devices else ()))
+        others = possible + stranded
     if not others:
         return
     users = [] if has_framework else [package for package in able if _stands_alone(package)]
@@ -87,15 +111,23 @@ def _not_built(
     targets = "; ".join(f"{package} is for {_targets(package)}" for package in others)
     problem = f"This machine has {name} hardware, but {verdict} was built for it: {targets}."
     problem += f" {' and '.join(users)} can use it." if users else ""
-    advice = _suggest(backend, found, [Build(package, name) for package in possible])
-    yield Finding(name, "not-built", problem, advice, not (has_framework or users))
+    cure = _suggest(backend, found, [Build(package, name) for package in possible])
+    if stranded:
+        advice = f"{cure} If you need {' or '.join(stranded)}, look for a build for {name}.".strip()
+    elif not possible and has_builds(name):
+        advice = f"lazyaccel knows of no {name} build of {' or '.join(others)}. To use the device: "
+        advice += _suggest(backend, found, [Build("torch", name)])
+    else:
+        advice = cure or _NO_BUILD
+    yield Finding(name, "not-built", problem, advice, bool(cure) and not (has_framework or users))
 
 
 def _suggest(backend: Backend, found: Inventory, wanted: Sequence[Build]) -> str:
+    """How to get such builds; "" if there are none to be had."""
     tools = backend.tools()
-    if tools.suggest_build and wanted:
-        return " ".join(dict.fromkeys(tools.suggest_build(found, build) for build in wanted))
-    return tools.remedies.get("not-built", f"Install a build for {backend.name} here.")
+    general = tools.remedies.get("not-built", f"Install a build for {backend.name} here.")
+    suggest_build = tools.suggest_build or (lambda found, build: general)
+    return " ".join(dict.fromkeys(filter(None, (suggest_build(found, each) for each in wanted))))
 
 
 def _installed() -> list[str]:
@@ -122,10 +154,14 @@ def _stands_alone(package: str) -> bool:
 def _frameworks_needed_by(package: str) -> list[str] | None:
     from importlib import metadata
 
-    owners = metadata.packages_distributions().get(package)
+    # By name, as llama_cpp_python for llama_cpp. Reading every distribution takes a second.
+    sites = [os.path.dirname(folder) for folder in packages.folders(package)]
+    beside = (each.partition("-")[0] for each in packages.distributions_beside(package))
+    names = {each for each in beside if f"{each}_".startswith(f"{package.lower()}_")}
+    owners = [each for name in names for each in metadata.distributions(name=name, path=sites)]
     if not owners:
         return None
     # torch>=2.4; python_version < "3.15"
-    lines = (line for owner in owners for line in metadata.requires(owner) or ())
+    lines = (line for owner in owners for line in owner.requires or ())
     names = {re.split(r"[^\w.-]", line)[0].lower() for line in lines if "extra" not in line}
     return sorted(names & {"torch", "jax", "tensorflow", "paddlepaddle"})

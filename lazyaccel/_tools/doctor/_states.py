@@ -17,7 +17,8 @@ _CGROUP_ADVICE = (
 )
 _LOST_ADVICE = (
     "Restart the container: it loses its devices when the host's systemd reloads, unless each node "
-    "is also given as a `--device`. If it never had them: "
+    "is also given as a `--device`. If it never had them, start it with them, or ask the scheduler "
+    "for one, as with `srun --gpus=1`."
 )
 _GENERAL_ADVICE = {
     "no-driver": "Install the vendor's kernel driver, and reboot.",
@@ -44,7 +45,10 @@ def of_hardware(backend: Backend, found: Inventory, is_built: bool) -> Finding:
         return Finding(backend.name, "plugin", f"Its plugin fails: {found.reason}.", advice, False)
     problem = f"No device can be used: {found.reason}."
     if found.state != "denied":
-        return Finding(backend.name, found.state, problem, _remedy(backend, found.state))
+        where = "On the host, and not in this container: " * (
+            found.state == "no-driver" and files.in_container()
+        )
+        return Finding(backend.name, found.state, problem, where + _remedy(backend, found.state))
     code, cause, advice = _denial(backend, found)
     return Finding(backend.name, code, f"{problem} {cause}".strip(), advice)
 
@@ -60,8 +64,10 @@ def of_masks(backend: Backend, found: Inventory) -> Iterator[Finding]:
     total, visible = len(found.devices), len(found.visible)
     unmasked = counted(total, "device")
     advice = f"Correct or unset {variables}. Without a mask this process has {unmasked}."
-    if len(named) == 1 and (meant := _as_list(values.get(named[0], ""), total)):
-        advice = f"Write {variables}={meant}: a mask is a list with commas."
+    # An unknown effect goes with a grammar that is not known, or is not a list of indices.
+    is_list = len(named) == 1 and found.state != "unknown"
+    if is_list and (meant := _as_list(values.get(named[0], ""), total)):
+        advice = f"Write {variables}={meant}: a mask is a list with commas, and nothing else."
     if found.state != "available":
         yield Finding(backend.name, found.state, problem, advice, found.state != "unknown")
     elif found.cause == "mask-cut-short":
@@ -70,11 +76,13 @@ def of_masks(backend: Backend, found: Inventory) -> Iterator[Finding]:
 
 
 def _as_list(mask: str, count: int) -> str:
-    """What a mask with ranges or spaces, such as "0-3", was meant to say; or ""."""
-    spans = re.findall(r"(\d{1,4})(?:-(\d{1,4}))?", mask)
-    meant = [n for first, last in spans for n in range(int(first), int(last or first) + 1)]
-    is_misspelt = re.fullmatch(r"[0-9, ;-]*", mask) and re.search(r"[0-9][ ;-]+[0-9]", mask)
-    return ",".join(str(n) for n in dict.fromkeys(meant) if n < count) if is_misspelt else ""
+    """What a mask with ranges, spaces, quotes or brackets was meant to say; or ""."""
+    # Not one with words, a negative number or a decimal, nor one that is a plain list already.
+    if re.search(r"[A-Za-z.]|(?<![0-9])-", mask) or re.fullmatch(r"[0-9,]*", mask):
+        return ""
+    spans = re.findall(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", mask)
+    meant = {n for first, last in spans for n in range(int(first), int(last or first) + 1)}
+    return ",".join(str(n) for n in sorted(meant) if n < count)  # Ascend's must rise.
 
 
 def _denial(backend: Backend, found: Inventory) -> tuple[str, str, str]:
@@ -82,7 +90,7 @@ def _denial(backend: Backend, found: Inventory) -> tuple[str, str, str]:
     node = found.node
     is_refused = node and files.exists(node) and not files.can_use(node)
     cause, group = _access.refusal(node) if node and is_refused else ("", "")
-    of_cgroup = _LOST_ADVICE * files.in_container() + _CGROUP_ADVICE
+    of_cgroup = _LOST_ADVICE if files.in_container() else _CGROUP_ADVICE
     if cause == "cgroup":
         return "cgroup", f"The mode of {node} allows it, so a cgroup is the cause.", of_cgroup
     if cause == "login":
@@ -91,18 +99,18 @@ def _denial(backend: Backend, found: Inventory) -> tuple[str, str, str]:
     if cause == "group":
         advice = f"Run `sudo usermod -aG {group} $USER`, and log in again."
         if files.in_container() or group.isdigit():
-            advice = f"Join that group. For a container: `--group-add $(stat -c %g {node})`."
+            advice = (
+                f"Join that group. For a container: `--group-add $(stat -c %g {node})`, or "
+                "`--group-add keep-groups` under rootless Podman."
+            )
         return (
             "permission",
             f"{node} is for the {group} group, and this user is outside it.",
             advice,
         )
-    if cause == "mode":
-        return (
-            "permission",
-            f"The mode of {node} refuses this user.",
-            _remedy(backend, "permission"),
-        )
+    if cause == "mode":  # No group may use it, so joining one would not help.
+        advice = f"Run `sudo chmod a+rw {node}`. To make that last, set its mode in a udev rule."
+        return "permission", f"The mode of {node} refuses this user.", advice
     if found.cause == "cgroup":
         return "cgroup", "", f"{of_cgroup} Otherwise check the nodes' owner and mode."
     code = found.cause or "permission"
