@@ -15,7 +15,8 @@ _PUBLIC = {
     "_backends._tools": "BackendTools Finding Trap",
     "_detect.choice": "current is_built",
     "_detect.device_code": "Build builds",
-    "_detect.queries": "device_count device_type devices dist_backend is_available probe refresh",
+    "_detect.queries": "device_count device_type devices dist_backend free_memory is_available "
+    "probe refresh",
     "_detect.registry": "backends register",
     "_errors": "AlreadyInitializedError ForbiddenInitError InitCallbackError InitError "
     "LazyAccelError NoAcceleratorError PoisonedForkError UnsafeForkError UnsafeForkWarning",

@@ -22,6 +22,7 @@ class Record:
     """
 
     _fields = {}  # type: dict[str, object]
+    _counted = {}  # type: dict[str, str]  # the fields that a repr only counts, if they are long
 
     def __init_subclass__(cls) -> None:
         fields = cls._fields = {**cls._fields, **cls.__annotations__}
@@ -54,7 +55,11 @@ class Record:
         return hash(tuple(value for value in vars(self).values() if value.__hash__ is not None))
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        shown = {name: repr(value) for name, value in vars(self).items()}
+        for name, unit in self._counted.items():
+            if len(shown[name]) > 40:
+                shown[name] = f"<{unit}: {len(vars(self)[name])}>"
+        fields = ", ".join(f"{name}={text}" for name, text in shown.items())
         return f"{type(self).__name__}({fields})"
 
 
@@ -67,8 +72,13 @@ class Device(Record):
     """One device. A field that is not known is None.
 
     `index` is what a runtime started now would call it, or None if it is masked. `kind` is "gpu",
-    "accelerator" or "cpu", and `memory` is in bytes.
+    "accelerator" or "cpu", and `memory` is in bytes. `physical_index` is the number that the
+    vendor's own tool shows, whatever the mask. `cpus` are the CPUs near it, allowed or not.
+    `integrated` means part of the processor, and `compute_units` are SMs or CUs. `dtypes` says
+    which of "float16", "bfloat16" and "float8" the hardware computes in.
     """
+
+    _counted = {"cpus": "CPUs"}
 
     backend: str
     index: int | None = None
@@ -80,6 +90,11 @@ class Device(Record):
     capability: tuple[int, int] | None = None
     memory: int | None = None
     numa_node: int | None = None
+    physical_index: int | None = None
+    cpus: tuple[int, ...] | None = None
+    integrated: bool | None = None
+    compute_units: int | None = None
+    dtypes: tuple[str, ...] | None = None
 
 
 class Build(Record):
@@ -105,6 +120,8 @@ class Probe(Record):
 
 class Hazard(Record):
     """A runtime that has started, or may have, so that a forked child could not use it."""
+
+    _counted = {"origin": "frames"}
 
     backend: str
     evidence: str

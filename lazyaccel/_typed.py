@@ -9,6 +9,7 @@ from ._detect.queries import (
     device_type as device_type,
     devices as devices,
     dist_backend as dist_backend,
+    free_memory as free_memory,
     is_available as is_available,
     probe as probe,
     refresh as refresh,

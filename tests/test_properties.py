@@ -24,10 +24,10 @@ from lazyaccel._backends.cuda import _embedded, _libcuda
 from lazyaccel._backends.opencl import _scan
 from lazyaccel._child.channel import Channel, ChannelError, pipe
 from lazyaccel._detect import builds, registry
-from lazyaccel._host import process
+from lazyaccel._host import numa, process
 from lazyaccel._tools import doctor
 from lazyaccel._tools.snapshots import _capture, _format
-from lazyaccel._workers.launch import _lineage, _numa
+from lazyaccel._workers.launch import _lineage
 from lazyaccel._workers.pool import _memory
 from lazyaccel.testing import simulate
 from support import native, needs
@@ -327,11 +327,10 @@ def test_embedded_text_starts_at_its_mark(content):
 
 @examples(100)
 @given(damaged("0-23,48-71,96"), st.sets(st.integers(0, 99)))
-def test_any_cpu_list_picks_among_the_allowed_cpus(text, allowed):
-    with mock.patch.object(_numa.files, "read", return_value=text):
-        assert _numa.cpus_on(0, allowed) <= allowed
-    with mock.patch.object(_numa.files, "read", return_value=",".join(map(str, allowed))):
-        assert _numa.cpus_on(0, set(range(100))) == allowed
+def test_any_cpu_list_is_read_in_rising_order_or_not_at_all(text, cpus):
+    read = numa.parse_cpu_list(text)
+    assert read is None or list(read) == sorted(set(read))
+    assert set(numa.parse_cpu_list(",".join(map(str, sorted(cpus)))) or ()) == cpus
 
 
 def one_damaged(files):

@@ -27,6 +27,16 @@ def test_a_record_is_an_immutable_value(record):
         tuple(record)
 
 
+def test_a_repr_only_counts_what_is_long():
+    origin = traceback.StackSummary.from_list([("a.py", 1, "f", "x")] * 30)
+    assert repr(Hazard("cuda", "So.", True, origin)) == (
+        "Hazard(backend='cuda', evidence='So.', certain=True, origin=<frames: 30>)"
+    )
+    assert repr(Hazard("cuda", "So.", True)).endswith("origin=None)")
+    assert "cpus=<CPUs: 96>," in repr(Device("cuda", cpus=tuple(range(96))))
+    assert "cpus=(0, 1)," in repr(Device("cuda", cpus=(0, 1)))
+
+
 def test_a_wrong_field_is_named():
     with pytest.raises(TypeError, match=r"missing .* 'backend'"):
         Device()

@@ -5,6 +5,9 @@ from _collections_abc import Mapping
 from .._host import hints
 from .._records import Build, Device, Inventory, Record, Sign
 
+#: For `Device.dtypes`. Most vendors' chips gained them in this order.
+DTYPES = ("float16", "bfloat16", "float8")
+
 
 class Backend:
     """One kind of accelerator. Only `name` and `scan` are required.
@@ -40,6 +43,10 @@ class Backend:
     def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
         """The variables that leave only these visible devices; none if there is no mask."""
         return {}
+
+    def free_memory(self, inventory: Inventory) -> tuple[int | None, ...]:
+        """The free bytes of each visible device of a detailed scan, by index, as of now."""
+        return (None,) * len(inventory.visible)
 
     def signs(self, process: "hints.Process") -> Sign | None:
         """What shows that the runtime has started in `process`. It runs before every fork."""

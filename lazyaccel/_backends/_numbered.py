@@ -21,9 +21,12 @@ class NumberedNodes(Backend):
         if not nodes:
             cards = pci.from_vendor(self.vendor)
             return _missing.unusable(self.what, cards, (self.driver,), f"{self.node}*")
-        if not (count := sum(map(files.can_use, nodes))):
+        if not (usable := list(filter(files.can_use, nodes))):
             return _missing.denied(nodes[0])
-        return Inventory("available", "", (Device(self.name, kind=self.kind),) * count)
+        # Past a gap, the vendor's tool may go by the node's number or by its position.
+        numbers = (n if node == f"{self.node}{n}" else None for n, node in enumerate(usable))
+        devices = tuple(Device(self.name, kind=self.kind, physical_index=n) for n in numbers)
+        return Inventory("available", "", devices)
 
     def select(self, inventory: Inventory) -> Inventory:
         return _masks.pick_by_position(inventory, self.masks)

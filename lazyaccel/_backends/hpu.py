@@ -5,7 +5,7 @@ import os
 from .._host import files, hints, pci
 from .._host.process import Process
 from .._records import Device, Inventory, Sign
-from . import CATALOGUE, Backend, _masks, _missing, _signs
+from . import CATALOGUE, DTYPES, Backend, _masks, _missing, _signs
 
 # Sources: HabanaAI/habana-container-runtime (discover.go) for the files, and
 # HabanaAI/gaudi-pytorch-bridge (device.cpp) for the masks.
@@ -14,6 +14,7 @@ _MODULES, _ONE_MODULE = "HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"
 _VENDOR = 0x1DA3  # Intel's NPUs and others share the accel class.
 # Each class folder with the prefix of its nodes, for new drivers and old.
 _LAYOUTS = {"/sys/class/accel": "/dev/accel/accel", "/sys/class/habanalabs": "/dev/hl"}
+_DTYPES = {"gaudi": ("bfloat16",), "gaudi2": DTYPES, "gaudi3": DTYPES}
 
 
 class Modules(Inventory):
@@ -35,7 +36,8 @@ class Hpu(Backend):
             return _missing.denied(next(iter(nodes.values())))
         ids = tuple(files.read_int(f"{folder}/module_id") for folder in usable)
         version = files.read("/sys/module/habanalabs/version") or None
-        return Modules("available", "", tuple(map(_describe, usable)), version, ids=ids)
+        devices = tuple(_describe(folder, number) for number, folder in enumerate(usable))
+        return Modules("available", "", devices, version, ids=ids)
 
     def select(self, inventory: Inventory) -> Inventory:
         assert isinstance(inventory, Modules)
@@ -94,7 +96,7 @@ def _nodes() -> dict[str, str]:
     return {}
 
 
-def _describe(folder: str) -> Device:
+def _describe(folder: str, number: int) -> Device:
     name = files.read(f"{folder}/device_type") or None
     address = files.read(f"{folder}/pci_addr") or None
     return Device(
@@ -103,7 +105,9 @@ def _describe(folder: str) -> Device:
         name=name,
         pci_address=address,
         arch=name and name.lower(),
-        numa_node=pci.numa_node(address) if address else None,
+        physical_index=number,
+        integrated=False,
+        dtypes=_DTYPES.get((name or "").lower()),
     )
 
 

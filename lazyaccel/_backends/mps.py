@@ -29,7 +29,8 @@ class Mps(Backend):
         if _darwin() < _OLDEST_DARWIN:
             return Inventory("no-driver", "MPS needs macOS 12.3 or later")
         name, memory = files.fact("mps.chip", _chip) if details else (None, None)
-        return Inventory("available", "", (Device("mps", name=name, memory=memory),))
+        device = Device("mps", name=name, memory=memory, physical_index=0, integrated=True)
+        return Inventory("available", "", (device,))
 
     def signs(self, process: Process) -> Sign | None:
         if sign := _signs.bad_fork(process, "torch._C", "_mps_is_in_bad_fork"):

@@ -5,7 +5,7 @@ import os
 from .._host import files, hints, packages, pci
 from .._host.process import Process
 from .._records import Device, Inventory, Sign
-from . import CATALOGUE, Backend, _masks, _missing, _signs
+from . import CATALOGUE, DTYPES, Backend, _masks, _missing, _signs
 
 _CORES, _HOW_MANY = "NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES"
 _GROUPING = "NEURON_LOGICAL_NC_CONFIG"
@@ -22,6 +22,10 @@ _MODELS: dict[int | None, str] = {
 _PHYSICAL_CORES = {"Inferentia": 4, "Trainium1": 2, "Inferentia2": 2}
 # These join their cores in pairs unless told otherwise. Source: NCC_EARG001 in Neuron's manual.
 _PAIRED_CORES = {"Trainium2": 8, "Trainium3": 8}
+_DTYPES: dict[str | None, tuple[str, ...]] = {
+    **dict.fromkeys(_MODELS.values(), DTYPES),
+    "Inferentia": DTYPES[:2],
+}
 
 
 class Cores(Inventory):
@@ -56,11 +60,13 @@ class Neuron(Backend):
             name = name or next((_MODELS[pci.device_id(card)] for card in _cards()), None)
             if not (count := _count_cores(chip, name)):
                 return Inventory("unknown", _why_uncounted(chip, name))
-            devices += [Device("neuron", kind="accelerator", name=name)] * count
+            core = Device("neuron", kind="accelerator", name=name, integrated=False)
+            core = core.replace(dtypes=_DTYPES.get(name))
+            devices += [core] * count
         version = files.read("/sys/module/neuron/version") or None
-        return Cores(
-            "available", "", tuple(devices), version, starts_at_zero=usable[-1] == len(usable) - 1
-        )
+        if starts_at_zero := usable[-1] == len(usable) - 1:
+            devices = [core.replace(physical_index=n) for n, core in enumerate(devices)]
+        return Cores("available", "", tuple(devices), version, starts_at_zero=starts_at_zero)
 
     def select(self, inventory: Inventory) -> Inventory:
         assert isinstance(inventory, Cores)

@@ -5,7 +5,7 @@ import os
 from .._host import files, hints, pci
 from .._host.process import Process
 from .._records import Device, Inventory, Sign
-from . import CATALOGUE, Backend, _masks, _missing, _signs
+from . import CATALOGUE, DTYPES, Backend, _masks, _missing, _signs
 
 # ASCEND_VISIBLE_DEVICES is not a mask here: the container runtime has already applied it.
 _MASK = "ASCEND_RT_VISIBLE_DEVICES"
@@ -26,17 +26,19 @@ class Npu(Backend):
     masks = (_MASK,)
 
     def scan(self, details: bool) -> Inventory:
-        nodes = [f"{_NODE}{minor}" for minor in files.numbered("/dev", "davinci")]
-        if not nodes:
+        minors = files.numbered("/dev", "davinci")
+        if not minors:
             return _missing.unusable("Ascend NPU", _cards(), ("devdrv_device_driver",), f"{_NODE}*")
         if files.exists(_MANAGER) and not files.can_use(_MANAGER):
             return _missing.denied(_MANAGER)
-        if not (count := sum(map(files.can_use, nodes))):
-            return _missing.denied(nodes[0])
+        if not (usable := [minor for minor in minors if files.can_use(f"{_NODE}{minor}")]):
+            return _missing.denied(f"{_NODE}{minors[0]}")
         # Nothing links a node to its card, so a name is known only when all cards agree.
         names = {_MODELS[pci.device_id(card)] for card in _cards()} if details else set()
-        device = Device("npu", kind="accelerator", name=names.pop() if len(names) == 1 else None)
-        return Inventory("available", "", (device,) * count)
+        device = Device("npu", kind="accelerator")
+        if len(names) == 1 and (name := names.pop()):
+            device = device.replace(name=name, integrated=False, dtypes=DTYPES[:2])
+        return Inventory("available", "", tuple(device.replace(physical_index=n) for n in usable))
 
     def select(self, inventory: Inventory) -> Inventory:
         if _MASK not in os.environ:

@@ -23,6 +23,10 @@ _MODELS: dict[int | None, tuple[str | None, int | None]] = {
     0x0083: ("8i", None),
 }
 _SUBSYSTEMS: dict[int | None, tuple[str, int]] = {0x004E: ("v2", 8), 0x004F: ("v3", 16)}
+_DTYPES: dict[str | None, tuple[str, ...]] = {
+    **dict.fromkeys(("v2", "v3", "v4", "v5p", "v5e", "v6e"), ("bfloat16",)),
+    "7x": ("bfloat16", "float8"),
+}
 _BEFORE_VFIO = (0x0027, 0x0056, 0x005E)
 # The shape of the mesh that a number of chips forms.
 _BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
@@ -58,7 +62,7 @@ class Tpu(Backend):
             return _missing.denied(next(iter(nodes.values())))
         return Chips(
             "available",
-            devices=tuple(_describe(chip[0]) for chip in chips.values()),
+            devices=tuple(_describe(chip[0], n) for n, chip in enumerate(chips.values())),
             nodes=tuple(tuple(nodes[address] for address in chip) for chip in chips.values()),
         )
 
@@ -154,7 +158,7 @@ def _nodes(functions: list[str]) -> dict[str, str]:
     return {each: "{}{}".format(*found[each]) for each in sorted(found, key=found.__getitem__)}
 
 
-def _describe(address: str) -> Device:
+def _describe(address: str, number: int) -> Device:
     arch, gibibytes = _MODELS[pci.device_id(address)]
     if arch is None:
         subsystem = files.read_int(f"{pci.DEVICES}/{address}/subsystem_device", 16)
@@ -166,7 +170,9 @@ def _describe(address: str) -> Device:
         pci_address=address,
         arch=arch,
         memory=gibibytes and gibibytes << 30,
-        numa_node=pci.numa_node(address),
+        physical_index=number,
+        integrated=False,
+        dtypes=_DTYPES.get(arch),
     )
 
 

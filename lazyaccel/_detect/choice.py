@@ -101,7 +101,7 @@ def choose(
     _packages(package)
     names = registry.backends() if among is None else tuple(map(registry.check_name, among))
     if forced := os.environ.get(OVERRIDE_VARIABLE):
-        if forced == "cpu":
+        if forced == registry.CPU:
             return None
         registry.check_name(forced, f"{OVERRIDE_VARIABLE} (cpu is allowed too)")
         return forced if forced in names else None

@@ -27,8 +27,9 @@ _STATES = ("available", "absent", "no-driver", "denied", "masked", "broken", "un
 _STAGES = ("uncertain", "failed", "started", "inherited")
 _FIELD_TYPES = {
     **dict.fromkeys(("kind", "name", "uuid", "pci_address", "arch"), str),
-    **dict.fromkeys(("index", "memory", "numa_node"), int),
-    "capability": tuple,
+    **dict.fromkeys(("index", "memory", "numa_node", "physical_index", "compute_units"), int),
+    **dict.fromkeys(("capability", "cpus", "dtypes"), tuple),
+    "integrated": bool,
 }
 
 
@@ -143,6 +144,15 @@ class Guarded(Backend):
         except PluginError as error:
             raise LazyAccelError(str(error)) from error
         return variables
+
+    def free_memory(self, inventory: Inventory) -> tuple[int | None, ...]:
+        unknown = super().free_memory(inventory)
+        try:
+            free = self._call("free_memory", lambda _: None, inventory)
+        except PluginError:
+            return unknown
+        fits = isinstance(free, tuple) and len(free) == len(unknown)
+        return free if fits and all(isinstance(each, int | None) for each in free) else unknown
 
     def signs(self, process: Process) -> Sign | None:
         sign: Sign | None = self._call("signs", _sign_fault, process)

@@ -14,53 +14,99 @@ from .choice import OVERRIDE_VARIABLE, choose, current
 def is_available(backend: str) -> bool:
     """Return whether the driver offers this process a device, after permissions and masks.
 
+    "cuda" means NVIDIA's GPUs alone. "cpu" is always available.
+
     Raises:
         ValueError: The backend is unknown, as in every function that takes one.
     """
-    return _count(backend or registry.check_name(backend)) > 0  # None would mean the default.
+    return _count(backend or registry.check_name(backend), None) > 0  # None would be the default.
 
 
 def probe(backend: str) -> Probe:
     """Return a backend's state, such as "available" or "denied", with the reason for it."""
     found = registry.inventory(backend)
     reason = found.reason or f"{counted(len(found.visible), 'device')} can be used"
+    if (backend, found.state) == ("cuda", "absent") and registry.inventory("rocm").devices:
+        reason += '; the AMD GPUs here, which torch also calls "cuda", are the backend "rocm"'
     return Probe(backend, found.state, reason, found.driver_version)
 
 
 @constant
-def device_count(backend: str | None = None) -> int:
-    """Return how many devices this process can see: by default, of the backend it would use."""
-    return _count(backend)
+def device_count(backend: str | None = None, *, package: str | None = None) -> int:
+    """Return how many devices this process can see: by default, of the backend it would use.
+
+    With `package`, it is 0 unless that package can use them, and `backend` may be the package's
+    own word: `device_count("cuda", package="torch")` counts AMD GPUs for a ROCm torch.
+    "cpu" has one device, as in torch.
+
+    Raises:
+        ValueError: The backend or the package is unknown.
+    """
+    return _count(backend, package)
 
 
 def devices(
-    backend: str | None = None, *, visible: bool = True, details: bool = True
+    backend: str | None = None,
+    *,
+    package: str | None = None,
+    visible: bool = True,
+    details: bool = True,
 ) -> tuple[Device, ...]:
     """Return the visible devices by index; with `visible=False`, all in the machine's order.
 
-    `details=False` leaves None in the fields that would take a child process to learn.
+    `backend` and `package` are as for `device_count`. `details=False` leaves None in the fields
+    that would take a child process to learn.
+
+    Raises:
+        ValueError: The backend or the package is unknown.
     """
-    name = default_backend(masked=visible) if backend is None else backend
+    from .._host.numa import placed
+
+    name = _meant(backend, package, masked=visible)
     if name is None:
         return ()
     found = registry.inventory(name, details=details)
-    return found.visible if visible else found.devices
+    listed = found.visible if visible else found.devices
+    try:
+        return tuple(map(placed, listed))
+    except OSError:  # Descriptors have run out, which must not lose the devices.
+        return listed
+
+
+def free_memory(backend: str | None = None) -> tuple[int | None, ...]:
+    """Return the free bytes of each of `devices(backend)`, or None where that is not known.
+
+    It is read anew at each call, which for CUDA starts a child process that asks NVML.
+
+    Raises:
+        ValueError: The backend is unknown.
+    """
+    name = _meant(backend, None)
+    if name is None or not (found := registry.inventory(name, details=True)).visible:
+        return ()
+    try:
+        return registry.get(name).free_memory(found)
+    except OSError:
+        return (None,) * len(found.visible)
 
 
 @constant
 def device_type(backend: str | None = None) -> str:
-    """Return torch's name for a backend's devices; by default for torch's own choice, or "cpu"."""
+    """Return torch's name for a backend's devices; by default for torch's own choice, or "cpu".
+
+    It is for torch, and is "cuda" on ROCm too. Pass it back here only with `package="torch"`.
+    """
     name = current(package="torch") if backend is None else backend
-    return "cpu" if name is None else registry.get(name).device_type or name
+    return registry.CPU if name is None else registry.get(name).device_type or name
 
 
 @constant
 def dist_backend(backend: str | None = None) -> str:
     """Return the `torch.distributed` backend; by default for torch's own choice, or "gloo"."""
     name = current(package="torch") if backend is None else backend
-    if name is None or (registry.check_name(name) in CATALOGUE and files.platform() == "win32"):
-        return "gloo"  # torch for Windows has no other.
-    return registry.get(name).dist_backend
+    suited = "gloo" if name is None else registry.get(name).dist_backend
+    # torch for Windows has no other.
+    return "gloo" if name in CATALOGUE and files.platform() == "win32" else suited
 
 
 def refresh() -> None:
@@ -69,8 +115,21 @@ def refresh() -> None:
 
 
 @concluded
-def _count(backend: str | None) -> int:
-    return len(devices(backend, details=False))
+def _count(backend: str | None, package: str | None) -> int:
+    name = _meant(backend, package)
+    return 0 if name is None else len(registry.inventory(name).visible)
+
+
+def _meant(backend: str | None, package: str | None, *, masked: bool = True) -> str | None:
+    """The backend that a question is about, or None if it has no devices to tell of."""
+    if package is None:
+        return default_backend(masked=masked) if backend is None else backend
+    choice = choose(package, None, True, masked)
+    if backend == registry.CPU:
+        return backend
+    if backend is None or (choice is not None and backend == device_type(choice)):
+        return choice
+    return choose(package, (backend,), True, masked)
 
 
 def default_backend(*, masked: bool = True) -> str | None:

@@ -15,7 +15,8 @@ from .._host import (
 )
 from .._records import Inventory
 
-_RESERVED = (*CATALOGUE, "cpu")
+CPU = "cpu"  # Queries take it as a backend, but it has no runtime and is not one of `backends()`.
+_RESERVED = (*CATALOGUE, CPU)
 
 _loaded: dict[str, Backend] = {}  # the built-in ones that a question has reached
 _registered: dict[str, tuple[Backend, Backend]] = {}  # each as it was given, and guarded
@@ -51,6 +52,10 @@ def check_name(name: str, source: str = "backend") -> str:
 
 
 def get(name: str) -> Backend:
+    if name == CPU:
+        from .._backends._cpu import BACKEND
+
+        return BACKEND
     if check_name(name) not in CATALOGUE:
         if name in _learnt() and name not in _registered:
             return _learnt()[name]
@@ -85,7 +90,7 @@ def learn() -> tuple[str, ...]:
             if add_ons - {*builds.add_on_modules(), *known}:
                 from .framework import strangers
 
-                learnt.update({each.name: each for each in strangers((*backends(), "cpu"))})
+                learnt.update({each.name: each for each in strangers((*backends(), CPU))})
                 if learnt:
                     forget_conclusions()
     except OSError:

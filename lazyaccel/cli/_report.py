@@ -9,7 +9,10 @@ from .._detect.registry import backends
 from .._records import Device
 from ._output import say, say_json, table
 
-_DEVICE_HEADINGS = ("DEVICE", "KIND", "NAME", "ARCH", "MEMORY", "PCI ADDRESS", "NUMA", "UUID")
+_DEVICE_HEADINGS = (
+    *("DEVICE", "PHYSICAL", "KIND", "NAME", "ARCH", "MEMORY"),
+    *("PCI ADDRESS", "NUMA", "UUID"),
+)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -18,13 +21,17 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         say_json({"current": choice, "backends": found})
         return 0
-    rows = [
-        (b["backend"], ", ".join(b["built_by"]) or None, b["state"], b["reason"]) for b in found
-    ]
-    say(table([("BACKEND", "BUILT BY", "STATE", "REASON"), *rows]))
-    if listed := [_device_row(device) for backend in found for device in backend["devices"]]:
+    here = [each for each in found if each["state"] != "absent"]
+    here.sort(key=lambda each: (each["backend"] != choice, not each["devices"]))
+    say(f"current: {choice or 'none'}")
+    if choice is None and here:
+        say("Run `lazyaccel doctor` to see why.")
+    if listed := [_device_row(device) for backend in here for device in backend["devices"]]:
         say("\n" + table([_DEVICE_HEADINGS, *listed]))
-    say(f"\ncurrent: {choice or 'none'}")
+    if here:
+        say("\n" + table([("BACKEND", "BUILT BY", "STATE", "REASON"), *map(_backend_row, here)]))
+    if absent := [_label(each) for each in found if each["state"] == "absent"]:
+        say(f"\nabsent: {', '.join(absent)}")
     return 0
 
 
@@ -36,9 +43,20 @@ def _survey(name: str) -> dict[str, Any]:
     }
 
 
+def _backend_row(survey: dict[str, Any]) -> tuple[object, ...]:
+    built = ", ".join(survey["built_by"]) or None
+    return (survey["backend"], built, survey["state"], survey["reason"])
+
+
+def _label(survey: dict[str, Any]) -> str:
+    built = " and ".join(survey["built_by"])
+    return f"{survey['backend']}" + (built and f" (built by {built})")
+
+
 def _device_row(device: Device) -> tuple[object, ...]:
     return (
         f"{device.backend}:{'masked' if device.index is None else device.index}",
+        device.physical_index,
         device.kind,
         device.name,
         device.arch,

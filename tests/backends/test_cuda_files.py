@@ -41,6 +41,9 @@ def test_details_that_files_hold_need_no_nvml(machine):
         arch="sm_90",
         capability=(9, 0),
         numa_node=1,
+        physical_index=1,
+        integrated=False,
+        dtypes=("float16", "bfloat16", "float8"),
     )
 
 
@@ -104,7 +107,9 @@ def test_gvisor_shows_only_nodes(machine):
 def test_a_jetson_has_one_gpu_and_no_nvml(machine):
     """vllm#9728"""
     machine.write("dev/nvgpu/igpu0/ctrl")
-    assert lazyaccel.devices("cuda") == (lazyaccel.Device("cuda", index=0),)
+    assert lazyaccel.devices("cuda") == (
+        lazyaccel.Device("cuda", 0, physical_index=0, integrated=True),
+    )
 
 
 @pytest.mark.parametrize("line", ["GPU Excluded:\t Yes", "Blacklisted:\t Yes"])

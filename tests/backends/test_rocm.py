@@ -17,7 +17,8 @@ ROCM_TORCH = {"torch/__init__.py": "", "torch/version.py": "cuda = None\nhip = '
 def test_devices_are_described_from_files(machine):
     amd(machine, 2).write("usr/share/libdrm/amdgpu.ids", "1.0.0\n740F,\t02,\tAMD Instinct MI210\n")
     assert lazyaccel.devices("rocm")[1] == lazyaccel.Device(
-        "rocm", 1, "gpu", "AMD Instinct MI210", amd_uuid(1), address(1), "gfx90a", None, 2**36, 1
+        *("rocm", 1, "gpu", "AMD Instinct MI210", amd_uuid(1), address(1), "gfx90a", None, 2**36),
+        *(1, 1, None, False, 104, ("float16", "bfloat16")),
     )
     assert (lazyaccel.device_type("rocm"), lazyaccel.dist_backend("rocm")) == ("cuda", "nccl")
 

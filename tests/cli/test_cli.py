@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+import lazyaccel
+from lazyaccel.testing import simulate
 from support import needs
 from support.machine import H100, gpu_uuid
 from support.running import cli, run
@@ -19,8 +21,11 @@ def test_the_table_and_the_json_say_the_same(two_gpus):
     env = {"CUDA_VISIBLE_DEVICES": "1"}
     lines = [" ".join(line.split()) for line in cli(env=env).stdout.splitlines()]
     assert "cuda torch available CUDA_VISIBLE_DEVICES='1' applies" in lines
-    assert f"cuda:0 gpu {H100} - - 0000:11:00.0 1 {gpu_uuid(1)}" in lines
-    assert lines[-1] == "current: cuda"
+    assert lines[:5] == [
+        *("current: cuda", "", "DEVICE PHYSICAL KIND NAME ARCH MEMORY PCI ADDRESS NUMA UUID"),
+        f"cuda:masked 0 gpu {H100} sm_90 - 0000:10:00.0 0 {gpu_uuid(0)}",
+        f"cuda:0 1 gpu {H100} sm_90 - 0000:11:00.0 1 {gpu_uuid(1)}",
+    ]
 
     report = json.loads(cli("--json", env=env).stdout)
     (cuda,) = (entry for entry in report["backends"] if entry["backend"] == "cuda")
@@ -29,6 +34,18 @@ def test_the_table_and_the_json_say_the_same(two_gpus):
         (None, gpu_uuid(0)),
         (0, gpu_uuid(1)),
     ]
+
+
+def test_absent_backends_share_one_line():
+    with simulate(rocm=1, built={"torch": ["cuda"], "jax": ["cuda"]}):
+        lines = cli().stdout.splitlines()
+    assert lines[:2] == ["current: none", "Run `lazyaccel doctor` to see why."]
+    assert [line.split()[0] for line in lines[2:] if line] == [
+        *("DEVICE", "rocm:0", "BACKEND", "rocm", "absent:")
+    ]
+    assert lines[-1].startswith("absent: mtia, cuda (built by torch and jax), xpu, ")
+    with simulate(built=[]):
+        assert cli().stdout == f"current: none\n\nabsent: {', '.join(lazyaccel.backends())}\n"
 
 
 @pytest.mark.parametrize(
@@ -40,6 +57,7 @@ def test_the_table_and_the_json_say_the_same(two_gpus):
         ("count", "0,1", 0, "2"),
         ("count", "-1", 0, "0"),
         ("--json count cuda", "1", 0, '{"count":1}'),
+        ("count cpu", "0,1", 0, "1"),
         ("count gpu", "0", 2, ""),
     ],
 )

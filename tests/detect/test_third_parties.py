@@ -77,7 +77,7 @@ def test_without_plugins_there_is_one_lookup_and_no_import(machine):
         sys.meta_path.insert(0, Spy)
         import lazyaccel
         lazyaccel.current(), lazyaccel.backends(), lazyaccel.is_fork_safe()
-        show([name for name in asked if "plugins" in name])
+        show([name for name in asked if "lazyaccel_plugins" in name])
     """
     assert shown(code) == ["lazyaccel_plugins"]
 

@@ -22,12 +22,12 @@ def test_the_queries_compile_whole_even_cold(torch, imports):
         @torch.compile(fullgraph=True, backend="eager")
         def step(x):
             if a.device_type() == a.current(package="torch") == "cuda" and a.is_available("cuda"):
-                return x + a.device_count()
+                return x + a.device_count() + a.device_count(a.device_type(), package="torch")
             return x
         show(step(torch.zeros(1)).item())
     """
     with simulate(cuda=3, built=["cuda"]):
-        assert shown(imports, code) == 3
+        assert shown(imports, code) == 6
 
 
 @pytest.mark.wheels

@@ -4,6 +4,7 @@
  *                         KIND|UUID|NAME|BUS ID|MINOR|MEMORY|GPU INSTANCE|COMPUTE INSTANCE
  *                         KIND is gpu, mig (a GPU in MIG mode), instance or denied.
  *                         A memory of 0 is refused, as a MIG parent's is.
+ * STAND_IN_NVML_USED      the bytes in use on each device
  * STAND_IN_NVML_INIT      "crash", "hang", "junk", or the code that nvmlInit returns
  * STAND_IN_NVML_VERSION   the driver's version
  * STAND_IN_LOG            a file that gains a line at each nvmlInit
@@ -76,9 +77,21 @@ int nvmlDeviceGetMinorNumber(Device *device, int *minor) {
     return device->minor < 0 ? NOT_SUPPORTED : 0;
 }
 
-int nvmlDeviceGetMemoryInfo(Device *device, unsigned long long *total) {
-    *total = device->memory;
+int nvmlDeviceGetMemoryInfo(Device *device, unsigned long long *info) {
+    info[0] = device->memory;
+    info[2] = atoll(setting("STAND_IN_NVML_USED", "0"));
+    info[1] = info[0] - info[2];
     return device->memory ? 0 : NO_PERMISSION;
+}
+
+int nvmlDeviceGetNumGpuCores(Device *device, unsigned *cores) {
+    *cores = strstr(device->name, "H100") ? 16896 : 7424;
+    return is(device, "gpu") ? 0 : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetAttributes_v2(Device *device, unsigned *multiprocessors) {
+    *multiprocessors = 16;
+    return is(device, "instance") ? 0 : NOT_SUPPORTED;
 }
 
 int nvmlDeviceGetPciInfo_v3(Device *device, char *info) {

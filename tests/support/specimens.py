@@ -7,6 +7,7 @@ from collections import Counter
 
 import lazyaccel
 from lazyaccel._detect import registry
+from lazyaccel._host.numa import placed
 from lazyaccel._tools.snapshots import _simulate
 
 NVML = "lazyaccel._backends.cuda._in_child:ask_nvml"
@@ -161,6 +162,7 @@ def sound_answers(backend):
         # A mask that names UUIDs can call for the details.
         scans = (registry.inventory(backend, details=d, masked=False) for d in (details, True))
         assert any(_are_among(visible, scan) for scan in scans)
+    assert len(lazyaccel.free_memory(backend)) == len(visible)
     return chosen, probe, visible
 
 
@@ -169,5 +171,5 @@ def _are_among(visible, hardware):
     blank = lazyaccel.Device("cuda")  # of mixed models, in an order that is not known
     shown = Counter(device.replace(index=None) for device in visible)
     del shown[blank]
-    real = Counter(device.replace(index=None) for device in hardware.devices)
+    real = Counter(device.replace(index=None) for device in map(placed, hardware.devices))
     return len(visible) <= len(hardware.devices) and shown <= real

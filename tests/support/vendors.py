@@ -51,7 +51,7 @@ def amd(machine, count=4, *, version=90010, partitions=1):
         machine.write(f"{folder}/gpu_id", f"{1000 + node}\n")
         machine.write(
             f"{folder}/properties",
-            f"cpu_cores_count 0\nsimd_count 416\ngfx_target_version {version}\n"
+            f"cpu_cores_count 0\nsimd_count 416\nsimd_per_cu 4\ngfx_target_version {version}\n"
             f"location_id {(0x80 + gpu) << 8 | partition}\ndomain 0\n"
             f"drm_render_minor {128 + node}\nunique_id {int(amd_uuid(gpu)[4:], 16)}\n",
         )

@@ -153,7 +153,7 @@ def cpus(machine):
         pytest.skip("needs Linux and two CPUs")
     pair = sorted(os.sched_getaffinity(0))[:2]
     for node, cpu in enumerate(pair):
-        machine.write(f"sys/devices/system/node/node{node}/cpulist", f"{cpu},9000-99999999999\n")
+        machine.write(f"sys/devices/system/node/node{node}/cpulist", f"{cpu},9000-9999\n")
     return pair
 
 
@@ -182,12 +182,12 @@ def test_binding_goes_by_its_own_devices_not_its_peers(cpus):
 def test_binding_never_leaves_the_allowed_cpus(cpus):
     bound, complaint = affinity(cpus[:1], "--bind-cpus", rank=4)
     assert bound == cpus[:1]
-    assert "none of the CPUs allowed to this process is on NUMA node 1" in complaint
+    assert "none of the CPUs allowed to this process is near the device" in complaint
 
 
 def test_an_unknown_node_is_reported_only_where_there_are_several(machine, cpus):
     machine.write(f"sys/bus/pci/devices/{gpu_address(0)}/numa_node", "-1\n")
-    assert "node is not known" in affinity(cpus, "--bind-cpus", rank=0)[1]
+    assert "near the device are not known" in affinity(cpus, "--bind-cpus", rank=0)[1]
     nodes = machine.root / "sys/devices/system/node"
     (nodes / "node1").rename(nodes / "power")
     assert affinity(cpus, "--bind-cpus", rank=0) == (cpus, "")

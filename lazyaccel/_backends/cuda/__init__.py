@@ -37,6 +37,11 @@ class Cuda(Backend):
 
         return {_scan.MASK: mask_for(devices, inventory(self.name, masked=False))}
 
+    def free_memory(self, inventory: Inventory) -> tuple[int | None, ...]:
+        from ._nvml import free_memory
+
+        return free_memory(inventory.visible)
+
     def signs(self, process: "hints.Process") -> Sign | None:
         from ._runtime import signs
 

@@ -34,7 +34,8 @@ def ask_nvml() -> dict[str, Any]:
     gpus, unreachable = [], []
     for index in range(count):
         try:
-            gpus.append(_describe_gpu(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index)))
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            gpus.append({**_describe_gpu(pynvml, handle), "index": index})
         except NVMLError as error:
             unreachable.append(str(error))
     version = _optional(lambda: pynvml.nvmlSystemGetDriverVersion())
@@ -85,6 +86,7 @@ def _describe_gpu(nvml: Any, gpu: Any) -> dict[str, Any]:
         "pci_address": _kernel_spelling(_optional(lambda: nvml.nvmlDeviceGetPciInfo(gpu).busId)),
         "minor": _optional(lambda: nvml.nvmlDeviceGetMinorNumber(gpu)),
         "capability": _optional(lambda: nvml.nvmlDeviceGetCudaComputeCapability(gpu)),
+        "cores": _optional(lambda: nvml.nvmlDeviceGetNumGpuCores(gpu)),
         "instances": instances,
     }
 
@@ -94,6 +96,7 @@ def _describe_instance(nvml: Any, instance: Any) -> dict[str, Any]:
         **_identify(nvml, instance),
         "gpu_instance": _optional(lambda: nvml.nvmlDeviceGetGpuInstanceId(instance)),
         "compute_instance": _optional(lambda: nvml.nvmlDeviceGetComputeInstanceId(instance)),
+        "sms": _optional(lambda: nvml.nvmlDeviceGetAttributes(instance).multiprocessorCount),
     }
 
 
@@ -105,6 +108,7 @@ def _identify(nvml: Any, handle: Any) -> dict[str, Any]:
         "name": _optional(lambda: nvml.nvmlDeviceGetName(handle)),
         "uuid": uuid,
         "memory": _optional(lambda: nvml.nvmlDeviceGetMemoryInfo(handle).total),
+        "free": _optional(lambda: nvml.nvmlDeviceGetMemoryInfo(handle).free),
     }
 
 

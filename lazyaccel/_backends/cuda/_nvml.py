@@ -9,12 +9,15 @@ from ..._child.ask import Answer, ask
 from ..._host import files, once, pci
 from ..._records import Device, Inventory, Record
 from . import _mig
-from ._scan import Gpu, Gpus, Instance, available, woken
+from ._scan import Gpu, Gpus, Instance, architecture, available, woken
 
 ANSWER = "lazyaccel._backends.cuda._in_child:ask_nvml"  # a key in snapshots, not a module
 # Snapshots hold these errors as text, so the spellings are part of their format.
 _NO_PERMISSION = "Insufficient Permissions"
 _CAUSES = {"nvidia-ml-py cannot be imported": "no-bindings", "version mismatch": "mismatch"}
+# The cores in one SM, where they are not 128. Source: helper_cuda.h in NVIDIA/cuda-samples.
+_CORES_PER_SM = {**dict.fromkeys((30, 32, 35, 37), 192), **dict.fromkeys((60, 70, 72, 75, 80), 64)}
+_NEWEST_KNOWN = 121
 _WINDOWS_LIBRARIES = (
     r"%WINDIR%\System32\nvml.dll",
     r"%ProgramFiles%\NVIDIA Corporation\NVSMI\nvml.dll",
@@ -64,7 +67,7 @@ def detailed(found: Inventory) -> Inventory:
     matches = _matches(listed)
     dead = _dead(listed, matches)
     pairs = [pair for pair in zip(listed, matches, strict=True) if pair[0] not in dead]
-    gpus = [_with_numa_node(_filled_in(gpu, match)) for gpu, match in pairs]
+    gpus = [_filled_in(gpu, match) for gpu, match in pairs]
     if all(gpu.device.pci_address for gpu in gpus):
         gpus.sort(key=_bus_order)
     divided = [gpu for gpu, match in pairs if gpu.instances is None and _is_divided(match)]
@@ -75,6 +78,17 @@ def detailed(found: Inventory) -> Inventory:
         reason = "the driver lists a GPU, but NVML can reach none"
         found = Gpus("broken", reason, (), found.driver_version)
     return found.replace(is_detailed=True, lost=lost, troubles=tuple(_troubles(gpus, dead)))
+
+
+def free_memory(devices: tuple[Device, ...]) -> tuple[int | None, ...]:
+    if not any(device.memory for device in devices):  # NVML has failed once, perhaps by hanging.
+        return (None,) * len(devices)
+    free = {
+        each["uuid"]: each.get("free")
+        for gpu in (_ask().value or {}).get("gpus", ())
+        for each in (gpu, *(gpu["instances"] or ()))
+    }
+    return tuple(free.get(device.uuid) if device.uuid else None for device in devices)
 
 
 def _scan(version: str | None, why: str) -> Inventory:
@@ -130,7 +144,7 @@ def _filled_in(gpu: Gpu, match: Gpu | None) -> Gpu:
         return gpu
     fields = {name: value for name, value in vars(match.device).items() if value is not None}
     instances = match.instances if gpu.instances is None else gpu.instances
-    return gpu.replace(device=gpu.device.replace(**fields), instances=instances)
+    return Gpu(gpu.device.replace(**fields), gpu.minor, instances, match.nvml_index)
 
 
 def _troubles(gpus: list[Gpu], dead: list[Gpu]) -> Iterator[Trouble]:
@@ -148,14 +162,6 @@ def _troubles(gpus: list[Gpu], dead: list[Gpu]) -> Iterator[Trouble]:
     yield from (Trouble("mig", "", gpu.device) for gpu in gpus if gpu.instances == ())
 
 
-def _with_numa_node(gpu: Gpu) -> Gpu:
-    node = pci.numa_node(gpu.device.pci_address) if gpu.device.pci_address else None
-    instances = gpu.instances and tuple(
-        each.replace(device=each.device.replace(numa_node=node)) for each in gpu.instances
-    )
-    return gpu.replace(device=gpu.device.replace(numa_node=node), instances=instances)
-
-
 def _has_windows_library() -> bool:
     return any(os.path.exists(os.path.expandvars(path)) for path in _WINDOWS_LIBRARIES)
 
@@ -171,9 +177,11 @@ def _is_same(gpu: Gpu, other: Gpu) -> bool:
     return False
 
 
-@once
-def _answer() -> Answer:
+def _ask() -> Answer:
     return ask(ANSWER, f"{__package__}._in_child:ask_nvml")
+
+
+_answer = once(_ask)
 
 
 def _gpus() -> list[Gpu]:
@@ -185,19 +193,27 @@ def _bus_order(gpu: Gpu) -> tuple[int, str]:
 
 
 def _as_gpu(entry: dict[str, Any]) -> Gpu:
-    capability = entry["capability"] and tuple(entry["capability"])
-    device = Device(
-        "cuda",
-        pci_address=entry["pci_address"],
-        arch="sm_{}{}".format(*capability) if capability else None,
-        capability=capability,
-    )
+    major, minor = entry["capability"] or (0, 0)
+    number = major * 10 + minor
+    device = Device("cuda", pci_address=entry["pci_address"], **architecture(number))
 
-    def named(source: dict[str, Any]) -> Device:
-        return device.replace(name=source["name"], uuid=source["uuid"], memory=source["memory"])
+    def named(source: dict[str, Any], units: int | None) -> Device:
+        identity = {field: source[field] for field in ("name", "uuid", "memory")}
+        return device.replace(**identity, compute_units=units)
 
     instances = entry["instances"] and [
-        Instance(named(each), each["gpu_instance"], each["compute_instance"])
+        Instance(named(each, each.get("sms")), each["gpu_instance"], each["compute_instance"])
         for each in entry["instances"]
     ]
-    return Gpu(named(entry), entry["minor"], None if instances is None else tuple(instances))
+    return Gpu(
+        named(entry, _count_sms(entry.get("cores"), number)),
+        entry["minor"],
+        None if instances is None else tuple(instances),
+        entry.get("index"),
+    )
+
+
+def _count_sms(cores: int | None, capability: int) -> int | None:
+    """NVML counts the SMs only of a MIG instance, and the cores of a whole GPU."""
+    sms, rest = divmod(cores or 0, _CORES_PER_SM.get(capability, 128))
+    return sms if sms > 0 and not rest and 0 < capability <= _NEWEST_KNOWN else None

@@ -10,6 +10,7 @@ from _collections_abc import Iterable
 
 from ..._host import cached, files, hints, pci
 from ..._records import Device, Inventory, Record
+from .. import DTYPES
 
 MASK, ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 PROC = "/proc/driver/nvidia"
@@ -19,6 +20,8 @@ FIRST_BRANCH = {9: 384, 10: 410, 11: 450, 12: 525, 13: 580}
 _VENDOR, _CONTROL = 0x10DE, "/dev/nvidiactl"
 JETSON_NODES = ("/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvhost-gpu")
 _JETSON_CHIPS = {"tegra210": 53, "tegra186": 62, "tegra194": 72, "tegra234": 87, "tegra264": 110}
+_INTEGRATED = (*_JETSON_CHIPS.values(), 101, 121)  # Thor's number before CUDA 13, and the GB10
+_FIRST_WITH_DTYPE = (53, 80, 89)  # Source: "Compute Capabilities" in the CUDA Programming Guide.
 # The first and last PCI id of each run of chips with one capability. Before Pascal, runs are
 # short, and some of an older chip's ids lie among a newer one's.
 # Source: pci-ids.ucw.cz/read/PC/10de
@@ -47,6 +50,7 @@ class Gpu(Record):
     device: Device
     minor: int | None = None
     instances: tuple[Instance, ...] | None = None  # None unless it is in MIG mode
+    nvml_index: int | None = None
 
     @property
     def devices(self) -> list[Device]:
@@ -79,7 +83,14 @@ class Gpus(Inventory):
 
 def available(gpus: Iterable[Gpu], version: str | None, reason: str = "") -> Gpus:
     gpus = tuple(gpus)
-    devices = tuple(device for gpu in gpus for device in gpu.devices)
+    numbers = [gpu.nvml_index for gpu in gpus]
+    if set(numbers) == {None}:  # nvidia-smi counts the GPUs that it may open, in PCI order.
+        numbers = list(range(len(gpus)))
+    devices = tuple(
+        device.replace(physical_index=number)
+        for gpu, number in zip(gpus, numbers, strict=True)
+        for device in gpu.devices
+    )
     if not devices:
         reason = "the GPUs are in MIG mode, and this process may use no instance of them"
         return _denied(reason, version, "mig")
@@ -118,7 +129,7 @@ def _jetson(control: str) -> Gpus:
             return _denied(reason, None, "permission", node)
     board = files.read("/proc/device-tree/compatible") or ""
     number = next((n for chip, n in _JETSON_CHIPS.items() if f"nvidia,{chip}" in board), None)
-    gpu = Gpu(Device("cuda", **_architecture(number)))
+    gpu = Gpu(Device("cuda", **architecture(number)).replace(integrated=True))
     return available([gpu], kernel_version(), "the Jetson's integrated GPU can be used")
 
 
@@ -245,11 +256,19 @@ def _as_gpu(address: str, fields: dict[str, str]) -> Gpu:
 
 
 def _of_chip(pci_id: int) -> "dict[str, hints.Any]":
-    return _architecture(next((n for first, last, n in _CHIPS if first <= pci_id <= last), None))
+    return architecture(next((n for first, last, n in _CHIPS if first <= pci_id <= last), None))
 
 
-def _architecture(number: int | None) -> "dict[str, hints.Any]":
-    return {"arch": f"sm_{number}", "capability": divmod(number, 10)} if number else {}
+def architecture(number: int | None) -> "dict[str, hints.Any]":
+    """The fields of a device that follow from its compute capability, given as 90 for 9.0."""
+    if not number:
+        return {}
+    return {
+        "arch": f"sm_{number}",
+        "capability": divmod(number, 10),
+        "integrated": number in _INTEGRATED,
+        "dtypes": DTYPES[: sum(first <= number for first in _FIRST_WITH_DTYPE)],
+    }
 
 
 def woken(gpu: Gpu) -> Gpu:

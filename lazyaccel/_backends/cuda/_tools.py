@@ -7,12 +7,14 @@ from .._tools import NUMBER, TEXT, BackendTools
 from . import _advice, _arch, _libcuda, _mask, _nvml, _properties
 from ._trap import CudaTrap
 
-_IDENTITY = {"name": TEXT, "uuid": TEXT, "memory": NUMBER}
-_INSTANCE = {**_IDENTITY, "gpu_instance": NUMBER, "compute_instance": NUMBER}
+_IDENTITY = {"name": TEXT, "uuid": TEXT, "memory": NUMBER, "free?": NUMBER}
+_INSTANCE = {**_IDENTITY, "gpu_instance": NUMBER, "compute_instance": NUMBER, "sms?": NUMBER}
 _GPU = {
     **_IDENTITY,
     "pci_address": TEXT,
     "minor": NUMBER,
+    "index?": int,
+    "cores?": NUMBER,
     "capability": ([int, int], type(None)),
     "instances": ([_INSTANCE], type(None)),
 }
@@ -57,6 +59,9 @@ def _model(model: Model, count: int) -> None:
                 "name": name,
                 "uuid": uuid,
                 "memory": 80 << 30,
+                "free": 79 << 30,
+                "index": minor,
+                "cores": 16896,
                 "pci_address": address,
                 "minor": minor,
                 "capability": [9, 0],

@@ -52,15 +52,18 @@ def _platforms(cl: Any) -> list[Any]:
 def _describe(cl: Any, device: Any) -> dict[str, Any]:
     bits = _field(cl, device, "type") or 0
     is_cpu, is_gpu = bits & cl.device_type.CPU, bits & cl.device_type.GPU
+    shares_memory = _field(cl, device, "host_unified_memory")
     return {
         "kind": "cpu" if is_cpu else "gpu" if is_gpu else "accelerator",
         "name": (_field(cl, device, "name") or "").strip() or None,
         "memory": _field(cl, device, "global_mem_size"),
+        "integrated": None if shares_memory is None else bool(shares_memory),
+        "compute_units": _field(cl, device, "max_compute_units"),
     }
 
 
 def _field(cl: Any, device: Any, name: str) -> Any:
     try:
         return getattr(device, name)
-    except (cl.Error, UnicodeError):
+    except (cl.Error, UnicodeError, AttributeError):
         return None

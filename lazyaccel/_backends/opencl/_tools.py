@@ -8,6 +8,14 @@ from .._tools import NUMBER, TEXT, BackendTools
 from . import _runtime, _scan
 from ._trap import OpenCLTrap
 
+_DEVICE = {
+    "kind?": {"gpu", "accelerator", "cpu"},
+    "name?": TEXT,
+    "memory?": NUMBER,
+    "integrated?": (bool, type(None)),
+    "compute_units?": NUMBER,
+}
+
 
 def _start_and_list() -> list[dict[str, str | None]]:
     os.environ.update(_scan.confined())
@@ -47,7 +55,8 @@ def _copy_on_each_device() -> bool:
 def _model(model: Model, count: int) -> None:
     model.snapshot["facts"]["opencl.drivers"] = ["libSimulatedOpenCL.so"]
     model.snapshot["modules"]["pyopencl"] = True
-    devices = [{"kind": "gpu", "name": "Simulated OpenCL GPU", "memory": 8 << 30}] * count
+    gpu = {"kind": "gpu", "name": "Simulated OpenCL GPU", "memory": 8 << 30}
+    devices = [{**gpu, "integrated": False, "compute_units": 32}] * count
     model.answer(_scan.ANSWER, {"devices": devices, "driver_version": "1.0", "errors": []})
 
 
@@ -57,7 +66,7 @@ TOOLS = BackendTools(
     model=_model,
     shapes={
         _scan.ANSWER: {
-            "devices": [{"kind?": {"gpu", "accelerator", "cpu"}, "name?": TEXT, "memory?": NUMBER}],
+            "devices": [_DEVICE],
             "driver_version": TEXT,
             "errors": [str],
         },

@@ -33,6 +33,10 @@ class Rocm(Backend):
             return _masks.by_position(self.select(self.scan(False)), devices, (_mask.HIP,))
         return _mask.masks_for(devices, self.scan(False))
 
+    def free_memory(self, inventory: Inventory) -> tuple[int | None, ...]:
+        free = _scan.free_memory(inventory)
+        return tuple(free.get(device.index) for device in inventory.visible)
+
     def signs(self, process: "hints.Process") -> Sign | None:
         from ._runtime import signs
 

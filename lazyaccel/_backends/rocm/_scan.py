@@ -5,9 +5,9 @@ Source: libhsakmt/src/topology.c in ROCm/rocm-systems, projects/rocr-runtime.
 
 import os
 
-from ..._host import files, pci
+from ..._host import files, hints, pci
 from ..._records import Device, Inventory
-from .. import _missing
+from .. import DTYPES, _missing
 
 OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 DXG_DETECTION = "HSA_ENABLE_DXG_DETECTION"  # Before 7.13, ROCm needs it under WSL2.
@@ -21,6 +21,14 @@ _APUS = (
     "gfx90c",
     *(f"gfx{n}" for n in (1033, 1035, 1036, 1103, 115)),
 )
+_MI300A = 0x74A0  # An APU that shares its architecture with cards, so only this PCI id shows it.
+# By the beginning of an architecture's name. The first that matches holds.
+# Source: "Data types and precision support" in ROCm's manual.
+_DTYPES = (
+    (("gfx94", "gfx95", "gfx12"), DTYPES),
+    (("gfx908", "gfx90a", "gfx110", "gfx115"), DTYPES[:2]),
+    (("gfx8", "gfx90", "gfx10"), DTYPES[:1]),
+)
 _ACCELERATOR_CLASS = 0x12  # where an MI300 is, having no display
 _VIDEO_MEMORY_HEAPS = (1, 2)
 _NAME_TABLES = ("/opt/amdgpu/share/libdrm/amdgpu.ids", "/usr/share/libdrm/amdgpu.ids")
@@ -28,6 +36,7 @@ _NAME_TABLES = ("/opt/amdgpu/share/libdrm/amdgpu.ids", "/usr/share/libdrm/amdgpu
 
 class Gpus(Inventory):
     models: tuple[str | None, ...] = ()  # each device's own architecture, whatever overrides it
+    nodes: tuple[int, ...] = ()  # each device's place in the topology, where there is one
 
 
 def scan(details: bool) -> Inventory:
@@ -38,6 +47,20 @@ def scan(details: bool) -> Inventory:
 
 def is_apu(model: str | None) -> bool:
     return (model or "").startswith(_APUS)
+
+
+def of_model(model: str | None) -> "dict[str, hints.Any]":
+    """The fields of a device that follow from its own architecture."""
+    if model is None:
+        return {}
+    dtypes = next((dtypes for names, dtypes in _DTYPES if model.startswith(names)), None)
+    return {"arch": model, "integrated": is_apu(model), "dtypes": dtypes}
+
+
+def free_memory(found: Inventory) -> dict[int | None, int | None]:
+    """Each device's free bytes, by index. Masked ones are read too, for a snapshot's sake."""
+    nodes = found.nodes if isinstance(found, Gpus) else ()
+    return {each.index: _free(each, node) for each, node in zip(found.devices, nodes, strict=False)}
 
 
 def has_only_apus(*devices: Device) -> bool:
@@ -83,7 +106,17 @@ def _find(details: bool) -> Inventory:
         devices.append(_with_details(device, node) if details else device)
     if not devices:
         return _missing.denied("/dev/dri/renderD*")
-    return Gpus("available", "", tuple(devices), models=tuple(models))
+    nodes = tuple(node for node in gpus if node not in skipped)
+    return Gpus("available", "", _numbered(devices), models=tuple(models), nodes=nodes)
+
+
+def _numbered(devices: list[Device]) -> tuple[Device, ...]:
+    """AMD's tools count in PCI order, unlike its runtime. Source: rocm_smi_main.cc in AMD SMI."""
+    addresses = [each.pci_address for each in devices if each.pci_address]
+    if len(addresses) < len(devices):
+        return tuple(devices)
+    order = sorted(range(len(devices)), key=lambda position: pci.bus_order(addresses[position]))
+    return tuple(each.replace(physical_index=order.index(n)) for n, each in enumerate(devices))
 
 
 def _gpu_nodes() -> tuple[dict[int, dict[str, int]], list[int]]:
@@ -109,12 +142,18 @@ def _parse_properties(text: str) -> dict[str, int]:
 
 def _describe(fields: dict[str, int]) -> Device:
     version, unique_id = fields.get("gfx_target_version"), fields.get("unique_id")
-    return Device(
+    model = _arch(version // 10000, version // 100 % 100, version % 100) if version else None
+    address = pci_address(fields.get("domain", 0), fields.get("location_id", 0))
+    simds_per_unit = fields.get("simd_per_cu")
+    device = Device(
         "rocm",
         uuid=f"GPU-{unique_id:016x}" if unique_id else None,
-        pci_address=pci_address(fields.get("domain", 0), fields.get("location_id", 0)),
-        arch=_arch(version // 10000, version // 100 % 100, version % 100) if version else None,
+        pci_address=address,
+        compute_units=fields["simd_count"] // simds_per_unit if simds_per_unit else None,
+        **of_model(model),
     )
+    is_mi300a = model == "gfx942" and address and pci.device_id(address) == _MI300A
+    return device.replace(integrated=True) if is_mi300a else device
 
 
 def pci_address(domain: int, location: int) -> str | None:
@@ -146,11 +185,20 @@ def _with_details(device: Device, node: int) -> Device:
         if bank.get("heap_type") in _VIDEO_MEMORY_HEAPS
     )
     address = device.pci_address
-    return device.replace(
-        memory=memory or None,
-        name=_marketing_name(address) if address else None,
-        numa_node=pci.numa_node(address) if address else None,
-    )
+    return device.replace(memory=memory or None, name=_marketing_name(address) if address else None)
+
+
+def _free(device: Device, node: int) -> int | None:
+    """The driver counts use for a whole card, so for a partition this is only a lower bound."""
+    prefix = f"{pci.DEVICES}/{device.pci_address}/mem_info"
+    dedicated = files.read_int(f"{prefix}_vram_total")
+    total = device.memory or dedicated
+    # An APU with little memory of its own is given the system's instead.
+    if device.integrated and total and dedicated is not None and total > dedicated:
+        used = files.read_int(f"{prefix}_gtt_used")
+    elif (used := files.read_int(f"{prefix}_vram_used")) is None:
+        used = files.read_int(f"{_NODES}/{node}/mem_banks/0/used_memory")  # in AMD's own module
+    return max(total - used, 0) if total and used is not None else None
 
 
 def _marketing_name(address: str) -> str | None:

@@ -28,6 +28,7 @@ def _model(model: Model, count: int) -> None:
         domain, bus, _ = address.split(":")
         properties = {
             "simd_count": 1216,
+            "simd_per_cu": 4,
             "gfx_target_version": 90402,
             "domain": int(domain, 16),
             "location_id": int(bus, 16) << 8,
@@ -35,7 +36,7 @@ def _model(model: Model, count: int) -> None:
             "unique_id": uuid5(NAMESPACE_OID, f"rocm {number}").int >> 64,
         }
         node = f"{nodes}/{2 + number}"
-        model.write(model.pci(address), revision="0x00")
+        model.write(model.pci(address), revision="0x00", mem_info_vram_used=1 << 30)
         model.write(
             node,
             gpu_id=1000 + number,

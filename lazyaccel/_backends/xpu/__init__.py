@@ -15,7 +15,7 @@ class Xpu(Backend):
     settings = (_scan.HIERARCHY, _scan.ORDER)
 
     def scan(self, details: bool) -> Inventory:
-        found = _scan.scan(details)
+        found = _scan.scan()
         if found.state == "absent" and _missing.platform_without_files():
             from . import _asked
 

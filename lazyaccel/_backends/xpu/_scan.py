@@ -4,7 +4,7 @@ import os
 
 from ..._host import files, pci
 from ..._records import Device, Inventory, Record
-from .. import _missing
+from .. import DTYPES, _missing
 
 HIERARCHY, ORDER = "ZE_FLAT_DEVICE_HIERARCHY", "ZE_ENABLE_PCI_ID_DEVICE_ORDER"
 _VENDOR = 0x8086
@@ -29,6 +29,11 @@ _INTEGRATED = {
     "nvl": ((0xD740, 0xD75F),),
 }
 _FAMILIES = _DISCRETE | _INTEGRATED
+# bfloat16 comes with the matrix engines, which only some of the "mtl" family have.
+_DTYPES: dict[str | None, tuple[str, ...]] = {
+    **dict.fromkeys(("dg1", "tgl", "rkl", "adl"), DTYPES[:1]),
+    **dict.fromkeys(("dg2", "pvc", "bmg", "lnl", "ptl"), DTYPES[:2]),
+}
 
 
 class Card(Record):
@@ -50,7 +55,7 @@ class Gpus(Inventory):
     is_flat: bool = False  # whether tiles are devices in their own right
 
 
-def scan(details: bool) -> Inventory:
+def scan() -> Inventory:
     bound = [
         a for name in _DRIVERS for a in files.names(f"/sys/bus/pci/drivers/{name}") if ":" in a
     ]
@@ -61,11 +66,12 @@ def scan(details: bool) -> Inventory:
     usable = sorted((card for card in nodes if files.can_use(nodes[card])), key=pci.bus_order)
     if not usable:
         return _missing.denied(nodes[min(nodes, key=lambda card: not _is_discrete(card))])
-    return arrange([_describe(card, details) for card in usable])
+    return arrange([_describe(card) for card in usable])
 
 
 def arrange(cards: list[Card]) -> Gpus:
     """Reorder cards from PCI order, and split them into tiles, as the driver does."""
+    cards = [_completed(card, number) for number, card in enumerate(cards)]
     if os.environ.get(ORDER) != "1":
         cards = sorted(cards, key=lambda card: not card.is_discrete)
     hierarchy = os.environ.get(HIERARCHY)
@@ -82,9 +88,17 @@ def arrange(cards: list[Card]) -> Gpus:
     return Gpus("available", "", tuple(devices), units=tuple(units), is_flat=is_flat)
 
 
-def _describe(card: str, details: bool) -> Card:
-    family, numa_node = _family(card), pci.numa_node(card) if details else None
-    device = Device("xpu", pci_address=card, arch=family, numa_node=numa_node)
+def _completed(card: Card, number: int) -> Card:
+    """xpu-smi numbers whole cards, in PCI order."""
+    device = card.device.replace(
+        physical_index=number, integrated=not card.is_discrete, dtypes=_DTYPES.get(card.device.arch)
+    )
+    return card.replace(device=device)
+
+
+def _describe(card: str) -> Card:
+    family = _family(card)
+    device = Device("xpu", pci_address=card, arch=family)
     return Card(device, _is_discrete(card), _count_tiles(card) if family == "pvc" else 1)
 
 

@@ -42,8 +42,10 @@ def _ask_everything() -> None:
     for name in registry.backends():
         choice.built_by(name)
         queries.probe(name)  # First, since the details may wake a device and change its files.
+        queries.devices(name, visible=False)  # A replay may try another mask.
         if devices := queries.devices(name):
             registry.get(name).properties(devices)
+            queries.free_memory(name)
     for asker in (None, *choice.known_packages()):
         with suppress(ValueError):  # A bad LAZYACCEL_BACKEND is worth a bug report too.
             choice.current(package=asker)

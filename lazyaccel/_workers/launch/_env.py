@@ -99,8 +99,10 @@ def deal(
 
 def meant(backend: str | None, stacklevel: int = 3) -> str | None:
     """The backend whose devices are dealt out. Not knowing is told apart from having none."""
-    name = default_backend() if backend is None else registry.check_name(backend)
-    if backend is not None or os.environ.get(OVERRIDE_VARIABLE):
+    if backend is not None:
+        return None if backend == registry.CPU else registry.check_name(backend)
+    name = default_backend()
+    if os.environ.get(OVERRIDE_VARIABLE):
         return name
     if name is not None and registry.get(name).last_resort:
         # It has no mask, and its devices are a vendor's GPUs again, which do.

@@ -77,7 +77,9 @@ def _as_seen_now(given: Device, found: Inventory) -> Device:
         for each in found.devices
         if given.uuid in (None, each.uuid) and given.pci_address in (None, each.pci_address)
     ]
-    if len(matches) > 1:  # Parts of one card share its address, and some vendors give no name.
+    if len(matches) > 1:  # Some vendors give neither.
+        matches = [each for each in matches if given.physical_index in (None, each.physical_index)]
+    if len(matches) > 1:  # The parts of one card may share all three.
         matches = [each for each in matches if each.index == given.index]
     if not matches or matches[0].index is None:
         label = f"{given.backend} device {given.uuid or given.pci_address or ''}".strip()

@@ -46,7 +46,7 @@ def pin_process(
     """`pin()`. A process that `will_exec` is replaced along with whatever it has started."""
     per_worker = whole("per_worker", per_worker, least=1)
     if backend is not None:
-        registry.check_name(backend)
+        meant(backend)  # A misspelt name is an error with no launcher too.
     rank = _rank.local_rank() if given is None else whole("rank", given, least=0)
     if rank is None or (name := meant(backend, stacklevel=4)) is None:
         return
