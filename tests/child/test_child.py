@@ -224,7 +224,7 @@ import os, sys
 from lazyaccel._child import main as child_main
 from support.children import hang, start_a_sleeper
 os.setsid()
-child_main._have_kernel_watch = lambda lifeline: False
+child_main._have_kernel_watch = lambda *_: False
 child_main._die_with_parent(0)
 print(start_a_sleeper(), flush=True)
 hang()
