@@ -130,11 +130,16 @@ class Interruptions:
         return kind is KeyboardInterrupt
 
     def _see(self, frame, event, function):
-        is_ours = frame.f_code.co_filename.startswith(self._home)
+        # Newer Pythons report closing a generator as a call, though no signal is handled there.
+        is_ours = frame.f_code.co_filename.startswith(self._home) and not _is_resumed(frame, event)
         if is_ours and (event == "call" or (event == "c_return" and not _is_entry(function))):
             self.left -= 1
             if self.left == -1:
                 raise KeyboardInterrupt
+
+
+def _is_resumed(frame, event):
+    return event == "call" and frame.f_code.co_name == "<genexpr>"
 
 
 def _is_entry(function):

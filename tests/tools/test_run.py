@@ -62,7 +62,14 @@ def test_the_program_runs_unchanged(tmp_path, command, words):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_reaches_the_program(command, number):
     source = f"import signal as s; s.signal({int(number)}, lambda *_: exit(9)); print(flush=True)"
-    words = [sys.executable, "-m", "lazyaccel", command, "-c", f"{source}\nwhile 1: s.pause()"]
+    words = [
+        sys.executable,
+        "-m",
+        "lazyaccel",
+        command,
+        "-c",
+        f"{source}\nimport time\nwhile 1: time.sleep(0.01)",
+    ]
     with subprocess.Popen(words, stdout=subprocess.PIPE, start_new_session=True) as program:
         program.stdout.readline()
         program.send_signal(number)
