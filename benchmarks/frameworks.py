@@ -115,16 +115,14 @@ def under_masks():
             theirs = list(map(int, texts)) if is_plain else texts
             yield "Lightning's physical index", setting, theirs, indices, excuse
 
-            # The GPUs that a child sees, when it is launched on the last of this process's.
-            options = launch_command_parser().parse_args(["--gpu_ids", str(count - 1), "x.py"])
+            # What a child sees when launched on our last GPU. accelerate takes physical indices.
+            options = launch_command_parser().parse_args(["--gpu_ids", str(indices[-1]), "x.py"])
             options.num_machines = options.num_cpu_threads_per_process = 1
             options.use_cpu = False
             options.mixed_precision = options.dynamo_backend = "no"
             theirs = seen_under({MASK: prepare_simple_launcher_cmd_env(options)[1][MASK]})
-            excuse = None if mask is None else "its ids ignore the mask"
             ours = seen_under(lazyaccel.mask_for(gpus[-1:]))
-            yield "accelerate's mask for a child", setting, theirs, ours, excuse
-            yield "torch's GPU under mask_for", setting, ours, indices[-1:], None
+            yield "accelerate's mask for a child", setting, theirs, ours, None
 
 
 def seen_under(variables):

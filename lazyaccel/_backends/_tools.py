@@ -89,13 +89,6 @@ class BackendTools(Record):
     suggest_build: Callable[[Inventory, Build], str] | None = None
 
 
-def torch_from(index: str) -> str:
-    return (
-        f"Install torch from PyTorch's {index} index, as `uv pip install --reinstall torch "
-        f"--torch-backend={index}` does; pytorch.org/get-started has the command for pip."
-    )
-
-
 def listing_of(gpu: Mapping[str, Any]) -> Any:
     """The shape of an answer to `_asking`."""
     return {"gpus": [gpu], "mask?": TEXT}, {"error": str}

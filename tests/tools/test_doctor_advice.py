@@ -316,6 +316,7 @@ def test_mig_mode_without_an_instance(count):
     ("error", "state", "faults", "notes", "says"),
     [
         ("Driver/library version mismatch", "broken", ["library-mismatch"], [], "reboot the host"),
+        ("Insufficient Permissions", "denied", ["permission"], [], "label=disable"),
         ("Unknown Error", "broken", ["broken"], [], "Restart the container"),
         ("nvidia-ml-py cannot be imported (no)", "unknown", [], ["no-details"], "uninstall pynvml"),
         ("NVML Shared Library Not Found", "unknown", [], [], ""),

@@ -15,6 +15,7 @@ ANSWER = "lazyaccel._backends.cuda._in_child:ask_nvml"  # a key in snapshots, no
 # Snapshots hold these errors as text, so the spellings are part of their format.
 _NO_PERMISSION = "Insufficient Permissions"
 _CAUSES = {"nvidia-ml-py cannot be imported": "no-bindings", "version mismatch": "mismatch"}
+_CAUSES_BY_STATE = {"broken": "refused", "no-driver": "refused", "denied": "denied"}
 # The cores in one SM, where they are not 128. Source: helper_cuda.h in NVIDIA/cuda-samples.
 _CORES_PER_SM = {**dict.fromkeys((30, 32, 35, 37), 192), **dict.fromkeys((60, 70, 72, 75, 80), 64)}
 _NEWEST_KNOWN = 121
@@ -29,8 +30,8 @@ class Trouble(Record):
 
     The cause is "dead" (it omits a GPU that the driver lists, or cannot reach one), "mig" (MIG
     mode with no instance for us), "mismatch" (its version is not the kernel module's),
-    "no-bindings" (pynvml does not import), "refused" (it cannot start), "no-child" (its child
-    hung or died) or "no-answer" (it is not there to ask).
+    "no-bindings" (pynvml does not import), "refused" (it cannot start), "denied" (the driver
+    turns it away), "no-child" (its child hung or died) or "no-answer" (it is not there to ask).
     """
 
     cause: str
@@ -152,7 +153,7 @@ def _troubles(gpus: list[Gpu], dead: list[Gpu]) -> Iterator[Trouble]:
     if answer.failure:
         yield Trouble("no-child", f"the NVML child {answer.failure}")
     elif (error := answer.value.get("error")) is not None:
-        other = "refused" if answer.value.get("state") in ("broken", "no-driver") else "no-answer"
+        other = _CAUSES_BY_STATE.get(answer.value.get("state"), "no-answer")
         yield Trouble(next((_CAUSES[s] for s in _CAUSES if s in error), other), error)
     else:
         # It also refuses the GPUs of other jobs, which is no trouble.
