@@ -65,8 +65,8 @@ class BackendTools(Record):
     remedies: Mapping[str, str] = {}
     #: doctor's other findings, given the detailed scan under its masks, and the builds for it.
     diagnose: Callable[[Inventory, Sequence[Build]], Iterable[Finding]] | None = None
-    #: Whether these devices are part of the processor; given none, all its hardware, usable or not.
-    is_integrated: Callable[..., bool] | None = None
+    #: Whether all its hardware here, usable or not, is part of the processor.
+    is_integrated: Callable[[], bool] | None = None
     #: In verify's child: start the runtime, and give each device's name, uuid and pci_address.
     list_devices: Callable[[], list[dict[str, str | None]]] | None = None
     #: In verify's child: use the runtime. True means a use that must break after a bad fork.

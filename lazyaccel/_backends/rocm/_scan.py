@@ -63,10 +63,8 @@ def free_memory(found: Inventory) -> dict[int | None, int | None]:
     return {each.index: _free(each, node) for each, node in zip(found.devices, nodes, strict=False)}
 
 
-def has_only_apus(*devices: Device) -> bool:
-    """Whether these GPUs are part of the processor; by default all, even where none can be used."""
-    if devices:
-        return all(is_apu(device.arch) for device in devices)
+def has_only_apus() -> bool:
+    """Whether every GPU is part of the processor, even where none can be used."""
     if gpus := _gpu_nodes()[0]:
         return all(is_apu(_describe(fields).arch) for fields in gpus.values())
     # An APU shares its PCI slot with the processor's own functions, such as its USB controllers.

@@ -102,9 +102,7 @@ def _describe(card: str) -> Card:
     return Card(device, _is_discrete(card), _count_tiles(card) if family == "pvc" else 1)
 
 
-def has_only_integrated(*devices: Device) -> bool:
-    if devices:
-        return all(device.arch in _INTEGRATED for device in devices)
+def has_only_integrated() -> bool:
     return bool(_cards()) and not any(map(_is_discrete, _cards()))
 
 

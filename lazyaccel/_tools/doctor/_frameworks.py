@@ -81,7 +81,7 @@ def _misses(backend: Backend, found: Inventory, build: Build, is_told: bool) -> 
             settings = " ".join(f"{name}={value}" for name, value in masks.items())
             advice = f"To use only the other devices, set {settings}. To use all: {advice}"
         # Nobody misses the processor's GPU while a card comes first.
-        is_integrated = tools.is_integrated and tools.is_integrated(*(devices[n] for n in missed))
+        is_integrated = all(devices[n].integrated for n in missed)
         is_fault = not (is_integrated and found.visible[0] in served)
         yield Finding(backend.name, "no-code", f"{package} {problem}.", advice, is_fault, package)
     elif not is_told and (problem := choice.objection_to(package, backend.name, found)):
