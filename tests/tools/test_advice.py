@@ -26,6 +26,7 @@ def answer(call):
     [
         ({"cuda": 2}, "cuda", True, 2),
         ({"rocm": 3}, "rocm", True, 3),
+        ({"cuda": 2, "rocm": 3}, "rocm", True, 3),
         ({"xpu": 1}, "xpu", False, 1),
         ({"cuda": 0}, "cuda", False, 0),
         ({"cuda": 2}, "rocm", False, 0),
@@ -34,12 +35,14 @@ def answer(call):
 def test_a_replacement_gives_torchs_answer(machine, built, is_cuda, count):
     with simulate(**machine, built={"torch": [built], "cupy": ["cuda"]}):
         assert answer("torch.cuda.is_available") is is_cuda
+        assert answer("torch.cuda.device_count") == (count if is_cuda else 0)
         assert answer("torch.accelerator.is_available") is (count > 0)
         assert answer("torch.accelerator.device_count") == count
         assert answer("getDeviceCount") == answer("cudaGetDeviceCount") == machine.get("cuda", 0)
         assert answer("cupy.is_available") is bool(machine.get("cuda"))
         if is_cuda:
             assert answer("torch.cuda.get_device_name") == lazyaccel.devices(built)[0].name
+            assert answer("torch.cuda.get_device_capability") == {"cuda": (9, 0)}.get(built)
             assert answer("torch.cuda.memory.mem_get_info") == lazyaccel.free_memory(built)[0]
 
 

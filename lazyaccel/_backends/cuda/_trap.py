@@ -9,15 +9,17 @@ from .._tools import Trap
 _INJECTION = "CUDA_INJECTION64_PATH"
 _TORCH = 'package="torch"'
 _DEVICE = f"lazyaccel.devices({_TORCH})[index]"
+_FREE = f"lazyaccel.free_memory(lazyaccel.current({_TORCH}))"
 
 
 class CudaTrap(Trap):
     # torch's answers depend on its build, and torch.cuda means ROCm too.
     advice = {
         "torch.cuda.is_available": f'lazyaccel.current({_TORCH}) in ("cuda", "rocm")',
+        "torch.cuda.device_count": f'lazyaccel.device_count("cuda", {_TORCH})',
         "torch.cuda.get_device_name": f"{_DEVICE}.name",
         "torch.cuda.get_device_capability": f"{_DEVICE}.capability (on ROCm, .arch)",
-        "torch.cuda.memory.mem_get_info": "lazyaccel.free_memory()[index] (for the free bytes)",
+        "torch.cuda.memory.mem_get_info": f"{_FREE}[index] (for the free bytes)",
         "torch.accelerator.is_available": f"lazyaccel.device_count({_TORCH}) > 0",
         "torch.accelerator.device_count": f"lazyaccel.device_count({_TORCH})",
         "cupy.is_available": 'lazyaccel.device_count(package="cupy") > 0',
