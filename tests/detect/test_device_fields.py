@@ -1,6 +1,7 @@
 """What a framework asks of a device: its physical index, CPUs, size, dtypes and free memory."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -174,6 +175,20 @@ def test_a_mig_instance_has_its_own_size_and_its_gpus_index(machine, reports):
     assert field("physical_index", "cuda") == [0, 1, 1]
     assert field("compute_units", "cuda") == [132, 16, 16]
     assert free_memory("cuda") == (80 * GIB, 5 * GIB, 6 * GIB)
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_is_as_nvidia_smi_and_the_driver_say():
+    gpus = devices("cuda")
+    query = ["nvidia-smi", "--query-gpu=uuid,index", "--format=csv,noheader"]
+    listed = subprocess.check_output(query, text=True).splitlines()
+    said = registry.get("cuda").properties(gpus)
+    assert gpus
+    for gpu, properties, free in zip(gpus, said, free_memory("cuda"), strict=True):
+        assert gpu.uuid.startswith("MIG-") or f"{gpu.uuid}, {gpu.physical_index}" in listed
+        assert gpu.compute_units == properties["multi_processor_count"]
+        assert gpu.integrated == properties["is_integrated"]
+        assert gpu.integrated or 0 < free <= gpu.memory
 
 
 # ROCm
