@@ -98,6 +98,8 @@ class _ImportableOnly(ForkingPickler):
 
 def _has_main_script() -> bool:
     main = sys.modules["__main__"]
-    path = getattr(main, "__file__", None) or "<stdin>"
+    # Python removes __file__ after the script's last line, while its jobs may still be waiting.
+    loader = None if hasattr(sys, "ps1") else getattr(main, "__loader__", None)
+    path = getattr(main, "__file__", None) or getattr(loader, "path", "<stdin>")
     # From Python 3.13, the prompt is itself a module.
     return not path.endswith("<stdin>") and f"{os.sep}_pyrepl{os.sep}" not in path

@@ -222,7 +222,8 @@ def test_exit_without_shutdown_finishes_the_jobs_and_the_workers_exit_handlers(s
         if __name__ == "__main__":
             pool = Pool(1)
             atexit.register(print, "parent's handler")
-            pool.submit(job, 1), pool.submit(print, "job 2")
+            sys.modules["cloudpickle"] = None
+            pool.submit(print, "job 1"), pool.submit(job, 2)  # It is pickled after the last line.
     """
     done = run("-W", "error", "-X", "dev", script(code), env=IMPORTABLE)
     assert done.stdout.splitlines() == ["job 1", "job 2", "worker's handler", "parent's handler"]
@@ -847,6 +848,13 @@ def test_a_dead_workers_semaphores_are_removed(make_pool):
     assert semaphore.exists()
     assert pool.submit(children.exit_3).exception()
     until(lambda: not semaphore.exists())
+
+
+@needs.posix
+def test_a_prompt_that_follows_a_script_is_a_prompt(script):
+    typed = "sys.modules['cloudpickle'] = None\nclass Typed: ...\n\n"
+    typed += "print(Pool(1).submit(Typed).exception())\n"
+    assert "Install cloudpickle" in run("-i", script(""), input=typed, env=IMPORTABLE).stdout
 
 
 def test_without_cloudpickle_a_function_of_the_prompt_gets_advice():
