@@ -73,7 +73,7 @@ class Channel:
                 raise EOFError from error
 
     def _read(self, size: int, deadline: float | None) -> bytes:
-        received = io.BytesIO()  # Joining chunks would take twice the memory.
+        received = io.BytesIO(bytes(size))  # Joining chunks, or growing, can take twice the memory.
         while left := size - received.tell():
             self._wait(self._reader, deadline)
             if not received.write(read(self._reader, min(left, _CHUNK))):

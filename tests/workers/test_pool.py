@@ -758,8 +758,10 @@ def test_a_large_value_is_held_once_more_as_a_pickle_and_no_more(job):
             assert len(pool.submit({job}).result()) == LARGE
             show([round((peak(pid) - was) / LARGE) for pid, was in zip(pids, before)])
     """
-    # The argument, where it is large, is one more.
-    assert in_a_fresh_python(code) == ([3, 3] if "upper" in job else [2, 2])
+    copies = 3 if "upper" in job else 2  # The argument, where it is large, is one more.
+    moved = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))  # Its allocator copies to grow.
+    parent, worker = in_a_fresh_python(code)
+    assert parent == copies <= worker <= copies + moved
 
 
 # Interrupts, late jobs and what a worker leaves
