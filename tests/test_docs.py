@@ -19,17 +19,23 @@ EXAMPLES = {
     for page, text in PAGES.items()
     for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S))
 }
+MACHINES = {
+    "cuda": {"cuda": 2, "built": ["cuda"]},
+    "rocm": {"rocm": 2, "built": ["rocm"]},
+    "no GPU": {"built": ["cuda"]},
+}
 
 
+@pytest.mark.parametrize("simulated", MACHINES.values(), ids=MACHINES)
 @pytest.mark.parametrize("code", EXAMPLES.values(), ids=EXAMPLES)
-def test_an_example_runs(tmp_path, code):
+def test_an_example_runs(tmp_path, code, simulated):
     if "from torch" in code:
         needs.module("torch")
     if "assert_import_clean" in code and sys.platform != "linux":
         pytest.skip("needs Linux")
     (script := tmp_path / "example.py").write_text(code, encoding="utf-8")
     command = ["-m", "pytest", script] if "def test_" in code else [script]
-    with simulate(cuda=2, built=["cuda"]):
+    with simulate(**simulated):
         done = run(*command, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
