@@ -36,8 +36,10 @@ def preparation(name: str) -> dict[str, Any]:
             multiprocessing.set_start_method(None, force=True)
             data.pop("start_method", None)
     data["authkey"] = bytes(data["authkey"])  # Its own class refuses to be pickled.
-    if not _has_main_script():
+    if not (script := _main_script()):
         data.pop("init_main_from_path", None)
+    elif not hasattr(sys.modules["__main__"], "__file__") and "init_main_from_name" not in data:
+        data["init_main_from_path"] = os.path.normpath(script)
     return data
 
 
@@ -68,7 +70,7 @@ def pickled(value: object, *, prefix: bytes = b"") -> bytes:
 
 
 def _pickler(file: io.BytesIO) -> pickle.Pickler:
-    if _has_main_script():
+    if _main_script():
         return ForkingPickler(file, pickle.HIGHEST_PROTOCOL)
     return (_by_value() or _ImportableOnly)(file, pickle.HIGHEST_PROTOCOL)
 
@@ -96,10 +98,10 @@ class _ImportableOnly(ForkingPickler):
         return NotImplemented
 
 
-def _has_main_script() -> bool:
+def _main_script() -> str | None:
     main = sys.modules["__main__"]
     # Python removes __file__ after the script's last line, while its jobs may still be waiting.
     loader = None if hasattr(sys, "ps1") else getattr(main, "__loader__", None)
     path = getattr(main, "__file__", None) or getattr(loader, "path", "<stdin>")
     # From Python 3.13, the prompt is itself a module.
-    return not path.endswith("<stdin>") and f"{os.sep}_pyrepl{os.sep}" not in path
+    return None if path.endswith("<stdin>") or f"{os.sep}_pyrepl{os.sep}" in path else str(path)

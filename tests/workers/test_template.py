@@ -249,6 +249,20 @@ class TestForked:
         assert (done.stdout, done.stderr) == ("True\nFalse\nx x x\n", "")
 
     @pytest.mark.parametrize("preload", ["json", "__main__"])
+    def test_a_worker_may_start_after_the_scripts_last_line(self, preload, script):
+        code = f"""
+            def job():
+                return "found"
+            def late():
+                children.until(lambda: "__file__" not in globals())
+                print(ask(lazyaccel.get_context([{preload!r}]), job))
+            if __name__ == "__main__":
+                __import__("threading").Thread(target=late).start()
+        """
+        done = run(script(code))
+        assert (done.stdout, done.stderr) == ("found\n", "")
+
+    @pytest.mark.parametrize("preload", ["json", "__main__"])
     def test_an_unguarded_script_gets_the_standard_advice(self, preload, script):
         done = run(script(f"ask(lazyaccel.get_context([{preload!r}]), abs, 1)"))
         assert done.returncode == 1
