@@ -11,9 +11,14 @@ _FUTEX_WAIT_PRIVATE = 0x80
 
 
 def has_workers(process: Process) -> bool:
-    """Whether they run, or may."""
+    """Whether they run, or may: here, or in an ancestor, for whose workers this one would wait."""
     spans = [span for path in process.libraries("libgomp") for span in process.spans(path)]
-    return bool(spans) and any(_is_worker(call, spans) for call in process.native_waits())
+    if not spans:
+        return False
+    if any(_is_worker(call, spans) for call in process.native_waits()):
+        return True
+    parent = process.forked_from()
+    return parent is not None and has_workers(parent)
 
 
 def _is_worker(call: list[int] | None, spans: list[range]) -> bool:

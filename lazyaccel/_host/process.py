@@ -221,7 +221,8 @@ def _code_size() -> int | None:
 def _python_threads() -> set[int | None]:
     import threading
 
-    return {threading.get_native_id(), *(thread.native_id for thread in threading.enumerate())}
+    ids = (getattr(thread, "native_id", None) for thread in threading.enumerate())  # eventlet
+    return {threading.get_native_id(), *ids}
 
 
 def _read(path: str) -> str:

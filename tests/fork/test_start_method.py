@@ -23,19 +23,40 @@ def test_openmp_workers_mean_spawn_and_are_no_device_hazard(torch):
     assert shown(code) == [["fork", True], "spawn", [], "SIGALRM"]
 
 
-@pytest.mark.parametrize("policy", ["passive", "active"])
-def test_gnu_openmp_itself_whether_its_workers_sleep_or_spin(tmp_path, policy):
+@pytest.fixture
+def openmp(tmp_path):
+    """Code that loads GNU OpenMP, and defines `work()`, which starts its workers."""
     source = "int n; void work(void) {\n#pragma omp parallel num_threads(2)\nn++; }"
     path = native.library(tmp_path / "libwork.so", source, "-fopenmp")
-    code = f"""
+    return f"""
         import ctypes, lazyaccel, threading
-        library = ctypes.CDLL({str(path)!r})
-        threading.Thread(target=threading.Event().wait, daemon=True).start()
-        before = lazyaccel.safe_start_method("fork")
-        library.work()
-        show([before, lazyaccel.safe_start_method("fork")])
+        work = ctypes.CDLL({str(path)!r}).work
+        def method():
+            return lazyaccel.safe_start_method("fork")
     """
-    assert shown(code, env={"OMP_WAIT_POLICY": policy}) == ["fork", "spawn"]
+
+
+@pytest.mark.parametrize("policy", ["passive", "active"])
+def test_gnu_openmp_itself_whether_its_workers_sleep_or_spin(openmp, policy):
+    code = """
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        before = method()
+        work()
+        show([before, method()])
+    """
+    assert shown(openmp, code, env={"OMP_WAIT_POLICY": policy}) == ["fork", "spawn"]
+
+
+@pytest.mark.slow
+def test_a_forked_child_would_wait_for_its_ancestors_openmp_workers(openmp):
+    code = "work(); show(forked(lambda: forked(lambda: [method(), forked(work, 1)], 60), 60))"
+    assert shown(openmp, code) == ["spawn", "SIGALRM"]
+
+
+@pytest.mark.wheels
+def test_openmp_under_eventlet(openmp):
+    code = "before = method(); work(); show([before, method()])"
+    assert shown("import eventlet; eventlet.monkey_patch()", openmp, code) == ["fork", "spawn"]
 
 
 ASK = "print(lazyaccel.safe_start_method('forkserver'))"
