@@ -404,6 +404,29 @@ def test_a_start_that_depends_on_the_mask(check, condition):
     assert (code, culprit(found)) == (1, ("cuda", "subject.py", 2))
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("CUDA_VISIBLE_DEVICES", "2,3"), ("CUDA_VISIBLE_DEVICES", ""), ("HIP_VISIBLE_DEVICES", "0")],
+)
+def test_a_start_that_depends_on_the_callers_own_mask(check, name, value):
+    source = f"""\
+        import ctypes, os
+        if os.environ.get({name!r}) == {value!r}: ctypes.CDLL("libcuda.so.1").cuInit(0)
+    """
+    code, found = check(source, env={name: value})
+    assert (code, culprit(found)) == (1, ("cuda", "subject.py", 2))
+
+
+@pytest.mark.wheels
+def test_a_start_on_a_green_thread(check):
+    source = """\
+        import _thread, ctypes, eventlet; eventlet.monkey_patch()
+        _thread.start_new_thread(lambda: ctypes.CDLL("libcuda.so.1").cuInit(0), ())
+    """
+    code, found = check(source)
+    assert (code, culprit(found)) == (1, ("cuda", "subject.py", 2))
+
+
 def test_a_clean_import_that_ignores_the_mask_runs_once(check, tmp_path):
     assert check("print(file=open('runs', 'a'), flush=True)", cwd=tmp_path)[0] == 0
     assert (tmp_path / "runs").read_text() == "\n"

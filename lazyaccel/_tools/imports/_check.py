@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Container
 from typing import Any
@@ -11,6 +12,7 @@ from ..._child.child import Child, ChildError
 from ..._detect import registry
 from ..._detect.plugins import Guarded
 from ..._detect.queries import probe
+from ..._host import ROOT_VARIABLE
 from ..snapshots import simulated_environment
 from ..watch import Line, advise
 from ._findings import Import, ImportCheck, Refusal, Start
@@ -37,13 +39,13 @@ def check_import(
     timeout = _DEFAULT_TIMEOUT if timeout is None else timeout
     if not 0 < timeout < math.inf:
         raise ValueError(f"the timeout must be a positive number of seconds, not {timeout!r}")
-    first = _Attempt.with_either_mask(module, from_here, defer, timeout)
+    first = _Attempt.with_each_mask(module, from_here, defer, timeout)
     check = first.check
     if not check.starts:
         return check
     # This shows whether defer() is the cure. It also finds the lines after the first, which never
     # reach the driver because a framework asks it only once.
-    trial = first if defer else _Attempt.with_either_mask(module, from_here, True, timeout)
+    trial = first if defer else _Attempt.with_each_mask(module, from_here, True, timeout)
     lines = first.starting_lines if defer else first.lines + trial.lines
     return check.replace(starts=tuple(_with_trial(s, trial.check, lines) for s in check.starts))
 
@@ -81,20 +83,19 @@ class _Attempt:
         self._refusals: dict[Refusal, None] = {}
         heard: dict[str, Any] = {}
         stdout, stderr = Output(), Output()
+        self._hidden: dict[str, str] = {}  # the caller's masks
         try:
-            with (
-                stdout,
-                stderr,
-                simulated_environment(None, None, mask, {"cuda": 1}) as machine,
-                Child(
+            with stdout, stderr, simulated_environment(None, None, mask, {"cuda": 1}) as machine:
+                changed = os.environ.keys() & machine.keys() - {ROOT_VARIABLE}
+                self._hidden = {name: os.environ[name] for name in changed}
+                with Child(
                     f"{__package__}._in_child:main",
-                    json.dumps([module, from_here, defer, _MASK]),
+                    json.dumps([module, from_here, defer, [_MASK, *changed]]),
                     env={**machine, "PYTHONUNBUFFERED": "1"},  # A crash must not lose its output.
                     stdout=stdout.descriptor,
                     stderr=stderr.descriptor,
-                ) as child,
-            ):
-                self._listen(child, heard, timeout)
+                ) as child:
+                    self._listen(child, heard, timeout)
         except ChildError as error:
             heard["failure"] = f"the process {error}"
         except OSError as error:
@@ -121,13 +122,19 @@ class _Attempt:
         )
 
     @classmethod
-    def with_either_mask(
+    def with_each_mask(
         cls, module: str, from_here: bool, defer: bool, timeout: float
     ) -> "_Attempt":
-        """An import that looks at the mask may start a runtime only if it is set, or if not."""
-        masked = cls(module, from_here, defer, timeout, {_MASK: "0"})
+        """An import that reads a mask may start a runtime only with ours, none or the caller's."""
+        ours = {_MASK: "0"}
+        masked = cls(module, from_here, defer, timeout, ours)
         if masked.check.exit_code(strict=False) == 1 or not masked._has_read_mask:
             return masked
+        if masked._hidden not in ({}, ours):
+            # That may hide the simulated GPU, so an import that fails with it proves nothing.
+            theirs = cls(module, from_here, defer, timeout, masked._hidden)
+            if theirs.check.exit_code(strict=False) == 1:
+                return theirs
         unmasked = cls(module, from_here, defer, timeout, {})
         return max(masked, unmasked, key=lambda each: _SEVERITY.index(each.check.verdict))
 

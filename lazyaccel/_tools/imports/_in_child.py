@@ -28,7 +28,7 @@ _THREAD_GRACE = 0.25  # seconds
 
 
 def main(channel: Channel, argument: str) -> None:
-    module, from_here, is_deferred, mask = json.loads(argument)
+    module, from_here, is_deferred, masks = json.loads(argument)
     lock, pid, importing = threading.RLock(), os.getpid(), imports_under_way.current()
 
     def send(**message: object) -> None:
@@ -46,7 +46,7 @@ def main(channel: Channel, argument: str) -> None:
 
     watcher.listeners.append(lambda name: send(start=_describe(name, module, importing)))
     watcher.repeat_listeners.append(lambda name: send(line=[name, _here(module)]))
-    _on_reading(mask, lambda: send(has_read_mask=True))
+    _on_reading(masks, lambda: send(has_read_mask=True))
     if is_deferred:
         defer.listeners.append(lambda: send(question=_here(module)))
         for trap in watcher.traps.values():
@@ -69,12 +69,12 @@ def main(channel: Channel, argument: str) -> None:
     os._exit(0)  # A library's destructor would call stand-ins whose interpreter is gone.
 
 
-def _on_reading(variable: str, tell: Callable[[], None]) -> None:
+def _on_reading(variables: list[str], tell: Callable[[], None]) -> None:
     """Every look-up in os.environ, and so every copy of it, first encodes the name."""
     encode = os.environ.encodekey
 
     def encode_watched(name: str) -> str:
-        if name == variable:
+        if name in variables:
             os.environ.encodekey = encode
             tell()
         return encode(name)
@@ -110,6 +110,7 @@ def _wait_for_threads() -> None:
     """An import can leave the start to a thread, which `threading` may know nothing of."""
     # What Python does as it exits: it ends idle executors, and waits for all but daemon threads.
     threading._shutdown()  # type: ignore[attr-defined]
+    time.sleep(0)  # eventlet's and gevent's threads run only while this one sleeps.
     deadline = time.monotonic() + _THREAD_GRACE
     while time.monotonic() < deadline and len(list(Process().thread_names())) != 1:
         time.sleep(0.005)
