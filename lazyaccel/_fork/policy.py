@@ -77,14 +77,9 @@ def describe(hazards: Iterable[Hazard]) -> str:
         if hazard.origin is None:
             unwatched = True
         else:
-            from .stacks import blame, needs_defer
+            from .stacks import account
 
-            lines.append(f"    started at {blame(hazard.origin)}")
-            if needs_defer(hazard.origin):
-                lines.append(
-                    "    lazyaccel.defer() answers that call without starting anything. Call it "
-                    "before the import, or start the program with `lazyaccel run`."
-                )
+            lines += account(hazard.origin)
     if unwatched:
         lines.append(
             "To find the line that started it, run `lazyaccel trace your_script.py`, or call "

@@ -11,6 +11,7 @@ from types import FrameType
 from .._words import plain
 from . import defer
 
+HOW_TO_DEFER = "Call it before the import, or start the program with `lazyaccel run`."
 _HIDDEN = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ")
 _STANDARD_LIBRARY = os.path.dirname(walk_stack.__code__.co_filename) + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
@@ -91,10 +92,21 @@ def is_deferrable(stack: StackSummary) -> bool:
     return any(name in _DEFERRED for name in called(stack)) and not defer.is_on()
 
 
-def needs_defer(stack: StackSummary) -> bool:
-    """Whether the culprit is also in an installed package, which its user cannot edit."""
-    frame = culprit(stack)
-    return frame is not None and is_installed(frame.filename) and is_deferrable(stack)
+def on_defer(stack: StackSummary) -> str:
+    """Says whether `defer()` cures the culprit, as far as that is known without trying it."""
+    if is_deferrable(stack):
+        return "lazyaccel.defer() answers that call without starting anything."
+    if defer.is_on():
+        return "lazyaccel.defer() is on: it does not cure this, or was called after it."
+    return "lazyaccel.defer() is not known to cure this; `lazyaccel check-import --defer` tries."
+
+
+def account(stack: StackSummary) -> list[str]:
+    """An error's lines on the culprit. Its reader cannot edit one in an installed package."""
+    lines, frame = [f"    started at {blame(stack)}"], culprit(stack)
+    if frame is not None and is_installed(frame.filename):
+        lines.append(f"    {on_defer(stack)}" + f" {HOW_TO_DEFER}" * is_deferrable(stack))
+    return lines
 
 
 def blame(stack: StackSummary) -> str:

@@ -361,19 +361,27 @@ def test_a_culprit_in_a_notebook_shows_the_cells_line(working_cuda, tmp_path):
     ],
 )
 def test_only_a_question_in_an_installed_package_needs_defer(frames, expected):
-    assert stacks.needs_defer(stack_of(frames)) is expected
+    assert (stacks.HOW_TO_DEFER in stacks.account(stack_of(frames))[-1]) is expected
 
 
-def test_an_error_offers_defer_for_a_question_in_an_installed_package(
-    script, working_cuda, install
+@pytest.mark.parametrize(
+    ("line", "then", "words"),
+    [
+        ("torch.cuda.is_available()", "pass", "answers that call"),
+        ("torch.cuda.is_available()", "lazyaccel.defer()", "is on: it does not cure this, or was"),
+        ("torch.cuda.init()", "pass", "is not known to cure this"),
+    ],
+)
+def test_errors_say_whether_defer_cures_an_installed_package(
+    script, working_cuda, install, line, then, words
 ):
-    site = install(
-        {**SMALL_TORCH, "site-packages/eager.py": "import torch\ntorch.cuda.is_available()"}
-    )
+    site = install({**SMALL_TORCH, "site-packages/eager.py": f"import torch\n{line}"})
     source = f"""
         sys.path.append({str(site / "site-packages")!r})
-        lazyaccel.watch()
-        import eager
-        show(error_of(lazyaccel.require_fork_safe))
+        @lazyaccel.forbid_init()
+        def load():
+            import eager
+            {then}
+        show([error_of(load), error_of(lazyaccel.require_fork_safe)])
     """
-    assert "\n    lazyaccel.defer() answers that call" in script(source)
+    assert [f"\n    lazyaccel.defer() {words}" in error for error in script(source)] == [True] * 2

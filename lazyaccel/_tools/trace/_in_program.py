@@ -6,7 +6,7 @@ import sys
 from traceback import StackSummary
 from typing import Any, NoReturn
 
-from ..._fork import defer, stacks
+from ..._fork import stacks
 from ..._fork.policy import is_lasting_fork
 from ..._fork.tracker import tracker
 from ..._host import after_fork
@@ -115,12 +115,4 @@ def _advice(name: str, path: str, stack: StackSummary) -> str | None:
     )
     if not (instead or cures or is_at_import):
         return None
-    if cures:
-        on_defer = "lazyaccel.defer() answers that call without starting anything."
-    elif defer.is_on():
-        on_defer = "lazyaccel.defer() is on, and does not cure this."
-    else:
-        on_defer = (
-            "lazyaccel.defer() is not known to cure this; `lazyaccel check-import --defer` tries."
-        )
-    return advise(name, path, instead, on_defer, cures=cures)
+    return advise(name, path, instead, stacks.on_defer(stack), cures=cures)

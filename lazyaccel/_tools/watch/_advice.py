@@ -5,8 +5,6 @@ from traceback import StackSummary
 from ..._fork import stacks
 from ._watcher import watcher
 
-_HOW_TO_DEFER = "Call it before the import, or start the program with `lazyaccel run`."
-
 
 def replacement(backend: str, stack: StackSummary) -> str | None:
     """A call that answers the culprit's very question, and starts nothing."""
@@ -19,7 +17,7 @@ def advise(backend: str, path: str, instead: str | None, on_defer: str, *, cures
     if stacks.is_installed(path):
         late = 'Import it after the fork, or start workers with "spawn".'
         theirs = f" The package itself could use {instead}." if instead else ""
-        return f"{on_defer} {_HOW_TO_DEFER if cures else late}{theirs}"
+        return f"{on_defer} {stacks.HOW_TO_DEFER if cures else late}{theirs}"
     if instead:
         edit = f"Use {instead}, which starts nothing."
     else:
@@ -27,4 +25,4 @@ def advise(backend: str, path: str, instead: str | None, on_defer: str, *, cures
             "Move the call into a function that runs when the device is first needed, or queue it "
             f'with lazyaccel.on_init("{backend}", callback).'
         )
-    return f"{edit} Or leave the line: {on_defer} {_HOW_TO_DEFER}" if cures else edit
+    return f"{edit} Or leave the line: {on_defer} {stacks.HOW_TO_DEFER}" if cures else edit

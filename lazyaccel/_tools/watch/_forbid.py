@@ -45,7 +45,7 @@ def _check(before: dict[str, Sign], origins: dict[str, StackSummary], block: Sta
         if origin is None or origin is origins.get(name):
             lines.append(f"    started somewhere in the block at {stacks.blame(block)}")
         else:
-            lines.append(f"    started at {stacks.blame(origin)}")
+            lines += stacks.account(origin)
         is_certain = is_certain or sign.stage != "uncertain"
     if lines:
         verb = "was" if is_certain else "may have been"
