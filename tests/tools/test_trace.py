@@ -121,7 +121,41 @@ def test_a_python_that_cannot_be_followed_is_no_all_clear(arguments):
 
 
 @needs.linux
-def test_nor_is_a_program_without_python_or_one_that_leaves_a_process_running():
+@pytest.mark.parametrize(
+    "start",
+    [
+        "os.system(f'PYTHONPATH=. {sys.executable} {__file__} work')",
+        "os.system(f'env -i {sys.executable} -c \"import time; time.sleep(1)\"')",
+        "os.environ['PYTHONPATH'] = '.'; multiprocessing.get_context('spawn').Pool(1).apply(work)",
+    ],
+    ids=["shell", "env", "spawn"],
+)
+@pytest.mark.slow
+def test_nor_is_one_that_python_did_not_see_being_started(script, start):
+    path = script.write(f"""
+        import multiprocessing, time
+        def work():
+            time.sleep(1)
+        if __name__ == "__main__" and sys.argv[1:]:
+            work()
+        elif __name__ == "__main__":
+            {start}
+    """)
+    report = cli("trace", path).stderr
+    assert report.startswith("lazyaccel: not traced, since")
+    assert ALL_CLEAR not in report
+
+
+@needs.linux
+def test_a_python_beside_the_program_or_behind_a_shell_is_no_doubt():
+    beside = [sys.executable, "-I", "-c", "import sys; sys.stdin.read()"]
+    with subprocess.Popen(beside, stdin=subprocess.PIPE):
+        done = cli("trace", "sh", "-c", 'sleep 0.1; "$0" -c pass; true', sys.executable)
+    assert done.stderr == f"{ALL_CLEAR} this process\n"
+
+
+@needs.linux
+def test_no_all_clear_without_python_or_with_a_process_left_running():
     assert cli("trace", "true").stderr == "lazyaccel: no Python process was traced\n"
     source = "import subprocess as s; print(s.Popen(['sleep', '60'], stdout=-3, stderr=-3).pid)"
     done = cli("trace", "-c", source)

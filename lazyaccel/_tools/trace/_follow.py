@@ -13,6 +13,7 @@ from ..._detect.queries import is_available
 from .. import startup
 from ..watch import Line
 from . import _supervise
+from ._descendants import Descendants
 from ._journal import Event
 
 _POLL = 0.02  # seconds
@@ -27,12 +28,13 @@ class Trace:
         #: The Python processes that were traced.
         self.pids: set[int] = set()
         #: The commands of the Pythons that could not be traced.
-        self.escaped: list[str] = []
+        self.escaped: dict[str, None] = {}
         self.left_running = False
         self._on_event = on_event
         self._program = 0
         self._unfinished: dict[int, list[str]] = {}  # the backends that each knows only by signs
         self._unread = b""
+        self._descendants = Descendants()
 
     def run(self, command: Sequence[str]) -> int:
         """Return the program's `returncode`. Raises OSError if it cannot be run."""
@@ -46,15 +48,14 @@ class Trace:
             call = f"_tools.trace._in_program:begin {journal.name}"
             env = {**os.environ, **startup.variables("TRACE", call)}
             if startup.escapes(command, env):
-                self.escaped.append(" ".join(command))
+                self.escaped[" ".join(command)] = None
             with _supervise.started(command, env) as program:
                 self._program = program.pid
                 while not _supervise.has_ended(program):
-                    self._read(journal)
-                    time.sleep(_POLL)
+                    self._follow(journal)
             deadline = time.monotonic() + _GRACE
             while _supervise.has_descendants() and time.monotonic() < deadline:
-                time.sleep(_POLL)
+                self._follow(journal)
             self.left_running = _supervise.has_descendants()
             self._read(journal)
         return program.returncode
@@ -64,6 +65,14 @@ class Trace:
         names = {name for names in self._unfinished.values() for name in names}
         present = set(filter(is_available, names.intersection(registry.backends())))
         return [pid for pid, names in self._unfinished.items() if present.intersection(names)]
+
+    def _follow(self, journal: IO[bytes]) -> None:
+        self._read(journal)
+        # No traced Python sees a shell or multiprocessing start one with another PYTHONPATH.
+        for words, env in self._descendants.commands(known=self.pids):
+            if startup.escapes(words, env):
+                self.escaped[" ".join(words)] = None
+        time.sleep(_POLL)
 
     def _read(self, journal: IO[bytes]) -> None:
         *lines, self._unread = (self._unread + journal.read()).split(b"\n")
@@ -77,7 +86,7 @@ class Trace:
         if "by_signs" in entry:
             self._unfinished[pid] = entry["by_signs"]
         elif "escaped" in entry:
-            self.escaped.append(entry["escaped"])
+            self.escaped[entry["escaped"]] = None
         else:
             lines = {key: entry[key] and Line(**entry[key]) for key in ("at", "reached_from")}
             self.has_started = True

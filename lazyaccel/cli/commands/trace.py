@@ -72,7 +72,7 @@ def _conclusion(trace: Trace) -> list[str]:
     """What the trace may have missed. Only with nothing to say there is it an all-clear."""
     lines = [
         f"not traced, since its flags or variables shut lazyaccel out: {command[:200]}"
-        for command in dict.fromkeys(trace.escaped)
+        for command in trace.escaped
     ]
     if trace.left_running:
         lines.append("the program left processes running, which are traced no further")
