@@ -19,10 +19,17 @@ def adapt(api: Any) -> None:
         if count := runtime.count():
             return count
         if not runtime.visible() and (major is None or _driver_version() // 1000 >= major):
-            raise api.CUDARuntimeError(_NO_DEVICE)
+            raise api.CUDARuntimeError(_NO_DEVICE) if is_hip else _no_device(api.CUDARuntimeError)
         raise UnknownError  # Only cupy knows which error it would give.
 
     runtime.answer(api, "getDeviceCount", get_device_count)
+
+
+def _no_device(kind: Any) -> Any:
+    """Made without its constructor, which asks cudart for the words and so starts the driver."""
+    error = kind.__new__(kind, "cudaErrorNoDevice: no CUDA-capable device is detected")
+    error.status = _NO_DEVICE
+    return error
 
 
 def _driver_version() -> int:

@@ -13,7 +13,7 @@ _IN_REPR = (
 class DeviceProperties:
     """It has the fields of this torch's own class, and is taken for one by `isinstance`."""
 
-    __slots__ = ("__dict__", "__weakref__", "_torch")  # torch.compile refers to it weakly.
+    __slots__ = ("__dict__", "__weakref__", "_torch")
     _torch: Any
 
     def __init__(self, torch: Any, described: Mapping[str, Any]) -> None:
