@@ -1,0 +1,66 @@
+"""import_report.py FILE SOURCE [defer]: runs an import, and writes what came of it as JSON.
+
+"settings" holds every package's module-level values. "child" is what became of a child that was
+forked afterwards and called cuInit, and "result" is what that call returned.
+"""
+
+import ctypes
+import enum
+import json
+import os
+import sys
+from pathlib import Path
+
+from prelude import forked
+
+import lazyaccel
+
+# scipy leaves a loop's variable behind, whose value depends on addresses.
+LEFT_OUT = {*sys.stdlib_module_names, "lazyaccel", "__main__", "__mp_main__", "scipy"}
+
+
+def plain(value, depth=0):
+    """A value as text, or its type's name if it is no plain data."""
+    kind = type(value)
+    if (kind is int and value > 1 << 44) or (kind is str and value.startswith('  File "')):
+        return "an address, or a line of a stack"
+    if kind in (bool, int, float, str, type(None)) or issubclass(kind, enum.Enum):
+        return repr(value)
+    if depth < 3 and kind is tuple:
+        return str([plain(each, depth + 1) for each in value])
+    if depth < 3 and kind in (list, set, frozenset):  # Many a list is made from a set.
+        return str(sorted({plain(each, depth + 1) for each in value}))
+    if depth < 3 and kind is dict and value is not sys.modules:
+        return str(sorted(plain(each, depth + 1) for each in value.items()))
+    return "callable" if callable(value) else object.__getattribute__(value, "__class__").__name__
+
+
+def settings():
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] not in LEFT_OUT:
+            for key, value in list(object.__getattribute__(module, "__dict__").items()):
+                if not key.startswith("__"):
+                    found[f"{name}.{key}"] = plain(value)
+    return {**found, **{f"${name}": value for name, value in os.environ.items()}}
+
+
+path, source, *words = sys.argv[1:]
+del sys.argv[1:]
+if words:
+    lazyaccel.defer()
+report = {"error": None}
+try:
+    exec(source, {})
+except Exception as error:
+    report["error"] = f"{type(error).__name__}: {error}"[:300]
+report["result"] = forked(lambda: ctypes.CDLL("libcuda.so.1").cuInit(0), 60)
+report["child"] = "survived" if isinstance(report["result"], int) else report["result"]
+if "STAND_IN_UUIDS" in os.environ:  # so that torch's own state is the same in either mode
+    import torch
+
+    torch.cuda.init()
+    torch.cuda.device_count()
+report["settings"] = settings()
+Path(path).write_text(json.dumps(report))
+os._exit(0)

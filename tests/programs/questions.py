@@ -1,0 +1,55 @@
+"""Puts every question that defer() answers, and prints the answers and whether CUDA has started.
+
+With "defer", it then starts CUDA and asks again. With "late", defer() comes after the imports.
+"""
+
+import json
+import sys
+
+import lazyaccel
+
+
+def fields(properties):
+    names = [name for name in vars(properties.__class__) if not name.startswith("_")]
+    found = {name: getattr(properties, name) for name in names}
+    found["uuid"] = [str(properties.uuid), properties.uuid.bytes]
+    return {**found, "repr": repr(properties), "other": hasattr(properties, "other")}
+
+
+def ask():
+    import torch
+    import triton
+    from torch.cuda import get_device_capability, is_available, is_bf16_supported
+
+    cuda, accelerator, driver = torch.cuda, torch.accelerator, triton.runtime.driver.active
+    devices = [None, *range(cuda.device_count()), "cuda", "cuda:0", torch.device("cuda", 0)]
+    return {
+        "available": [is_available(), accelerator.is_available()],
+        "count": [cuda.device_count(), accelerator.device_count()],
+        "current": [cuda.current_device(), accelerator.current_device_index()],
+        "accelerator": str(accelerator.current_accelerator(check_available=True)),
+        "module": [torch.get_device_module().__name__, str(torch._C._get_accelerator())],
+        "names": [cuda.get_device_name(each) for each in devices],
+        "capabilities": [get_device_capability(device=each) for each in devices],
+        "properties": [fields(cuda.get_device_properties(each)) for each in devices],
+        "class": isinstance(cuda.get_device_properties(), cuda._CudaDeviceProperties),
+        "types": [is_bf16_supported(), is_bf16_supported(False), cuda.is_tf32_supported()],
+        "built": [cuda.get_arch_list(), cuda.get_gencode_flags(), torch.__config__.show()],
+        "triton": [repr(driver.get_current_target()), driver.utils.get_device_properties(0)],
+    }
+
+
+if "late" in sys.argv:
+    import torch._dynamo
+    import triton.backends.nvidia.driver  # noqa: F401
+if "defer" in sys.argv:
+    lazyaccel.defer()
+result = {"answers": ask(), "safe": lazyaccel.is_fork_safe()}
+if "defer" in sys.argv:
+    import torch
+
+    early = torch.cuda.get_device_properties(0)
+    torch.cuda.init()
+    real = type(torch.cuda.get_device_properties()) is torch.cuda._CudaDeviceProperties
+    result.update(started=ask(), early=fields(early), real=real)
+print(json.dumps(result))
