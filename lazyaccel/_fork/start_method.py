@@ -12,6 +12,8 @@ from .._host.process import Process
 from . import openmp
 from .policy import in_notebook, is_fork_safe
 
+_GUARD = "__name__ == '__main__'"
+
 
 def safe_start_method(preferred: str | None = None) -> str:
     """Return `preferred`, or else multiprocessing's start method; but "spawn" unless that is safe.
@@ -69,12 +71,12 @@ def _is_harmless(module: str) -> bool:
     if f"{PACKAGE}._fork.defer" in sys.modules:  # It may be clean only thanks to that.
         return False
     if module == "__main__":
-        return _main_is_at_its_end()
+        return _main_has_run()
     return module in sys.modules and not is_being_imported(module)
 
 
-def _main_is_at_its_end() -> bool:
-    """Whether the script has reached its last statement, as `if __name__ == "__main__":` is."""
+def _main_has_run() -> bool:
+    """Whether the script is at its last statement, and has no code for other processes alone."""
     main = vars(sys.modules["__main__"])
     frame, line = sys._current_frames().get(threading.main_thread().ident or 0), 0
     while frame:
@@ -82,6 +84,15 @@ def _main_is_at_its_end() -> bool:
             line = frame.f_lineno
         frame = frame.f_back
     try:
-        return line >= ast.parse("".join(linecache.getlines(main["__file__"]))).body[-1].lineno
+        script = ast.parse("".join(linecache.getlines(main["__file__"])))
+        return line >= script.body[-1].lineno and not _has_code_for_workers(script)
     except (IndexError, SyntaxError):  # It has no source, or that has changed.
         return False
+
+
+def _has_code_for_workers(script: ast.Module) -> bool:
+    """Whether it looks at its name other than in a plain `if __name__ == "__main__":`."""
+    nodes = list(ast.walk(script))
+    tests = [ast.unparse(n.test) for n in nodes if isinstance(n, ast.If) and not n.orelse]
+    values = [node.value for node in nodes if isinstance(node, ast.Constant)]
+    return "__mp_main__" in values or values.count("__main__") > tests.count(_GUARD)

@@ -70,6 +70,8 @@ START = "multiprocessing.get_context('forkserver').Pool(1).apply(int)"
     [
         (GUARDED, "forkserver"),
         (f"{ASK}\nimport eager", "spawn"),  # The server would import all of the script.
+        (f"{GUARDED}\nelse:\n    import eager", "spawn"),
+        (f"if __name__ == '__mp_main__':\n    import eager\n{GUARDED}", "spawn"),
         (f"{PRELOAD}(['eager'])\n{GUARDED}", "spawn"),
         (f"import json; {PRELOAD}(['json'])\n{GUARDED}", "forkserver"),
         (f"if __name__ == '__main__':\n    {START}; {ASK}", "forkserver"),
@@ -78,7 +80,7 @@ START = "multiprocessing.get_context('forkserver').Pool(1).apply(int)"
             "spawn",
         ),
     ],
-    ids=["plain", "a later import", "preloaded", "imported here too", "running", "poisoned"],
+    ids=["plain", "late", "else", "by name", "preloaded", "imported here", "running", "poisoned"],
 )
 def test_a_forkserver_only_where_it_can_be_vouched_for(stand_in_cuda, install, script, method):
     site = install(
