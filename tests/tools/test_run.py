@@ -42,6 +42,7 @@ def without_report(stderr):
         ["app/__main__.py", "raise ValueError('theirs')"],
         ["app/no_suffix", "raise KeyboardInterrupt"],
         ["-m", "app", "raise BrokenPipeError"],
+        ["app", "import os; pickle.loads(pickle.dumps(os._exit))(4)"],
         ["-m", "missing"],
         ["-c", "import sys; print(sys.argv, sys.path); exit(5)", "-c", "a b"],
     ],

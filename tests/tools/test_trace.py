@@ -126,9 +126,10 @@ def test_a_python_that_cannot_be_followed_is_no_all_clear(arguments):
     [
         "os.system(f'PYTHONPATH=. {sys.executable} {__file__} work')",
         "os.system(f'env -i {sys.executable} -c \"import time; time.sleep(1)\"')",
+        "os.execlp('env', 'env', 'PYTHONPATH=.', sys.executable, __file__, 'work')",
         "os.environ['PYTHONPATH'] = '.'; multiprocessing.get_context('spawn').Pool(1).apply(work)",
     ],
-    ids=["shell", "env", "spawn"],
+    ids=["shell", "env", "exec", "spawn"],
 )
 @pytest.mark.slow
 def test_nor_is_one_that_python_did_not_see_being_started(script, start):
@@ -162,6 +163,11 @@ def test_no_all_clear_without_python_or_with_a_process_left_running():
     os.kill(int(done.stdout), signal.SIGKILL)
     assert "left processes running" in done.stderr
     assert ALL_CLEAR not in done.stderr
+
+
+def test_a_trace_inside_another_hides_nothing_from_it(working_cuda):
+    report = cli("trace", "-m", "lazyaccel", "trace", "-c", CU_INIT).stderr
+    assert (report.count("cuda was started"), ALL_CLEAR in report) == (2, False)
 
 
 def test_what_our_own_probe_starts_is_not_the_programs(pocl):

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,34 +11,34 @@ from ..._host.process import parse_stat
 
 class Descendants:
     def __init__(self) -> None:
-        self._is_ours: dict[int, bool] = {}  # for each process that lived at the last look
+        self._living: set[int] = set()
+        self._commands: dict[int, str] = {}  # of the descendants, as last seen
 
-    def commands(self, known: Container[int]) -> Iterator[tuple[list[str], dict[str, str]]]:
-        """The words and the variables with which each was started, unless its id is `known`."""
+    def new_commands(self) -> Iterator[tuple[list[str], dict[str, str]]]:
+        """The words and the variables of each program that has started since the last call."""
         self._look()
-        for pid in (pid for pid, is_ours in self._is_ours.items() if is_ours and pid not in known):
+        for pid, last in self._commands.items():
             with suppress(OSError):  # It has ended, or is another user's.
-                words, entries = _read(pid, "cmdline"), _read(pid, "environ")
-                if words and words == _read(pid, "cmdline"):  # It ran no exec in between.
-                    pairs = (entry.partition("=")[::2] for entry in entries.split("\0"))
-                    yield words.removesuffix("\0").split("\0"), dict(pairs)
+                if (command := _read(pid, "cmdline")) in ("", last):
+                    continue
+                pairs = [entry.partition("=")[::2] for entry in _read(pid, "environ").split("\0")]
+                if command == _read(pid, "cmdline"):  # It ran no exec in between.
+                    self._commands[pid] = command
+                    yield command.removesuffix("\0").split("\0"), dict(pairs)
 
     def _look(self) -> None:
-        parents = {}
-        living = set()
+        before, parents = self._living, {}
         with suppress(OSError):
-            if sys.platform == "linux":
-                living = {int(name) for name in os.listdir("/proc") if name.isdigit()}
-        for pid in living - self._is_ours.keys():
+            names = os.listdir("/proc") if sys.platform == "linux" else []
+            self._living = {int(name) for name in names if name.isdigit()}
+        for pid in self._living - before:
             with suppress(OSError):
                 parents[pid] = parse_stat(_read(pid, "stat"))[1]
-        self._is_ours = {pid: self._is_ours.get(pid, False) for pid in living}
-        while children := [
-            pid
-            for pid, parent in parents.items()
-            if not self._is_ours[pid] and (parent == os.getpid() or self._is_ours.get(parent))
-        ]:
-            self._is_ours.update(dict.fromkeys(children, True))
+        ours = {os.getpid(), *self._commands}
+        while children := {pid for pid, parent in parents.items() if parent in ours} - ours:
+            ours |= children
+        ours.remove(os.getpid())
+        self._commands = {pid: self._commands.get(pid, "") for pid in ours & self._living}
 
 
 def _read(pid: int, name: str) -> str:

@@ -46,7 +46,10 @@ class Trace:
             os.chmod(folder, 0o711)
             os.chmod(journal.name, 0o622)
             call = f"_tools.trace._in_program:begin {journal.name}"
-            env = {**os.environ, **startup.variables("TRACE", call)}
+            env = {
+                **os.environ,
+                **startup.variables(f"TRACE_{os.getpid()}", call),
+            }  # They can nest.
             if startup.escapes(command, env):
                 self.escaped[" ".join(command)] = None
             with _supervise.started(command, env) as program:
@@ -69,7 +72,7 @@ class Trace:
     def _follow(self, journal: IO[bytes]) -> None:
         self._read(journal)
         # No traced Python sees a shell or multiprocessing start one with another PYTHONPATH.
-        for words, env in self._descendants.commands(known=self.pids):
+        for words, env in self._descendants.new_commands():
             if startup.escapes(words, env):
                 self.escaped[" ".join(words)] = None
         time.sleep(_POLL)

@@ -33,6 +33,7 @@ def begin(journal: str) -> None:
         finally:
             exit_at_once(status)
 
+    _exit.__module__, _exit.__qualname__ = "os", "_exit"  # for pickle
     os._exit = _exit
 
 
