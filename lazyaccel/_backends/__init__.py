@@ -1,6 +1,6 @@
 """The class that every backend is written against, and the catalogue of the built-in ones."""
 
-from _collections_abc import Mapping
+from _collections_abc import Mapping, Sequence
 
 from .._host import hints
 from .._records import Build, Device, Inventory, Record, Sign
@@ -81,6 +81,13 @@ class Backend:
         from ._tools import BackendTools
 
         return BackendTools()
+
+
+def lacks_code(build: Build, devices: Sequence[Device], why: str = "") -> str:
+    """The objection to a build that runs on none of these devices."""
+    names = (f"{each.arch} ({each.name})" if each.name else str(each.arch) for each in devices)
+    why = why or f"for {', '.join(build.archs or ())}"
+    return f"has no code for {' or '.join(dict.fromkeys(names))}: it was built {why}"
 
 
 class Vendor(Record):

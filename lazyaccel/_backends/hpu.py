@@ -117,7 +117,7 @@ def _open_device(process: Process) -> str | None:
 
 def _model(model: "hints.Model", count: int) -> None:
     for minor, address in enumerate(
-        model.cards(count, 0x1DA3, 0x1020, model.ACCELERATOR, "habanalabs")
+        model.cards(count, _VENDOR, 0x1020, model.ACCELERATOR, "habanalabs")
     ):
         model.nodes(f"accel/accel{minor}", f"accel/accel_controlD{minor}")
         model.link(f"sys/class/accel/accel{minor}/device", model.pci(address))

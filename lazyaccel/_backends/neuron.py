@@ -53,11 +53,13 @@ class Neuron(Backend):
         if not usable:
             if known := chips or files.numbered(_SYSFS, "neuron"):
                 return _missing.denied(f"/dev/neuron{known[0]}")
-            return _missing.unusable("Neuron chip", _cards(), ("neuron-driver",), "/dev/neuron*")
+            cards = pci.of_models(_VENDOR, _MODELS)
+            return _missing.unusable("Neuron chip", cards, ("neuron-driver",), "/dev/neuron*")
         devices: list[Device] = []
         for chip in usable:
             name = files.read(f"{_SYSFS}/neuron{chip}/info/architecture/device_name")
-            name = name or next((_MODELS[pci.device_id(card)] for card in _cards()), None)
+            if not name and (cards := pci.of_models(_VENDOR, _MODELS)):
+                name = _MODELS[pci.device_id(cards[0])]
             if not (count := _count_cores(chip, name)):
                 return Inventory("unknown", _why_uncounted(chip, name))
             core = Device("neuron", kind="accelerator", name=name, integrated=False)
@@ -131,10 +133,6 @@ def parse_cores(mask: str) -> range | None:
     return run
 
 
-def _cards() -> list[str]:
-    return [address for address in pci.from_vendor(_VENDOR) if pci.device_id(address) in _MODELS]
-
-
 def _count_cores(chip: int, name: str | None) -> int:
     """A chip's logical cores, or 0. The driver's own core_count is for root alone."""
     if name in _PHYSICAL_CORES:
@@ -160,7 +158,7 @@ def _open_chip(process: Process) -> str | None:
 def _model(model: "hints.Model", count: int) -> None:
     if count % 2:
         raise ValueError(f"neuron counts cores, and a chip has two: {count} must be even")
-    for chip, _ in enumerate(model.cards(count // 2, 0x1D0F, 0x7264, 0x088000, "neuron-driver")):
+    for chip, _ in enumerate(model.cards(count // 2, _VENDOR, 0x7264, 0x088000, "neuron-driver")):
         model.nodes(f"neuron{chip}")
         folder = f"sys/devices/virtual/neuron_device/neuron{chip}/info/architecture"
         model.write(folder, device_name="Inferentia2")

@@ -28,13 +28,15 @@ class Npu(Backend):
     def scan(self, details: bool) -> Inventory:
         minors = files.numbered("/dev", "davinci")
         if not minors:
-            return _missing.unusable("Ascend NPU", _cards(), ("devdrv_device_driver",), f"{_NODE}*")
+            cards = pci.of_models(_VENDOR, _MODELS)
+            return _missing.unusable("Ascend NPU", cards, ("devdrv_device_driver",), f"{_NODE}*")
         if files.exists(_MANAGER) and not files.can_use(_MANAGER):
             return _missing.denied(_MANAGER)
         if not (usable := [minor for minor in minors if files.can_use(f"{_NODE}{minor}")]):
             return _missing.denied(f"{_NODE}{minors[0]}")
         # Nothing links a node to its card, so a name is known only when all cards agree.
-        names = {_MODELS[pci.device_id(card)] for card in _cards()} if details else set()
+        cards = pci.of_models(_VENDOR, _MODELS) if details else []
+        names = {_MODELS[pci.device_id(card)] for card in cards}
         device = Device("npu", kind="accelerator")
         if len(names) == 1 and (name := names.pop()):
             device = device.replace(name=name, integrated=False, dtypes=DTYPES[:2])
@@ -93,16 +95,12 @@ def parse_mask(mask: str, count: int) -> tuple[list[int], str]:
     return ids, problem
 
 
-def _cards() -> list[str]:
-    return [address for address in pci.from_vendor(_VENDOR) if pci.device_id(address) in _MODELS]
-
-
 def _open_device(process: Process) -> str | None:
     return _signs.open_node(process, _NODE)
 
 
 def _model(model: "hints.Model", count: int) -> None:
-    model.cards(count, 0x19E5, 0xD802, model.ACCELERATOR, "devdrv_device_driver")
+    model.cards(count, _VENDOR, 0xD802, model.ACCELERATOR, "devdrv_device_driver")
     model.nodes("davinci_manager", *(f"davinci{minor}" for minor in range(count)))
 
 

@@ -50,7 +50,7 @@ class Tpu(Backend):
     dist_backend = device_type
 
     def scan(self, details: bool) -> Inventory:
-        functions = _functions()
+        functions = pci.of_models(_VENDOR, _MODELS)
         nodes = _nodes(functions)
         if not nodes:
             return _missing.unusable("TPU", functions, ("vfio-pci",), "/dev/vfio/*")
@@ -138,10 +138,6 @@ def _slice_of_its_own(chips: list[int]) -> dict[str, str]:
     return variables
 
 
-def _functions() -> list[str]:
-    return [address for address in pci.from_vendor(_VENDOR) if pci.device_id(address) in _MODELS]
-
-
 def _nodes(functions: list[str]) -> dict[str, str]:
     """The device node of each function that has a driver, in the nodes' order."""
     found = {}
@@ -180,11 +176,12 @@ def _open_chip(process: Process) -> str | None:
     if not _signs.open_node(process, "/dev/vfio/"):
         return _signs.open_node(process, "/dev/accel")
     # Any device that is passed through has a vfio group.
-    return min(_signs.open_nodes(process).intersection(_nodes(_functions()).values()), default=None)
+    nodes = _nodes(pci.of_models(_VENDOR, _MODELS)).values()
+    return min(_signs.open_nodes(process).intersection(nodes), default=None)
 
 
 def _model(model: "hints.Model", count: int) -> None:
-    for group, address in enumerate(model.cards(count, 0x1AE0, 0x0063, 0xFF0000, "vfio-pci")):
+    for group, address in enumerate(model.cards(count, _VENDOR, 0x0063, 0xFF0000, "vfio-pci")):
         model.nodes("vfio/vfio", f"vfio/{group}")
         model.link(f"{model.pci(address)}/iommu_group", f"sys/kernel/iommu_groups/{group}")
 

@@ -1,5 +1,7 @@
 """The PCI bus as sysfs shows it. None of these files wakes a suspended device."""
 
+from _collections_abc import Container
+
 from . import cached, files
 
 DEVICES = "/sys/bus/pci/devices"
@@ -9,6 +11,16 @@ _DISPLAY_CLASS = 0x03
 def from_vendor(vendor: int) -> list[str]:
     """The addresses of a vendor's functions, in bus order."""
     return [address for address, found in _vendors().items() if found == vendor]
+
+
+def displays(vendor: int) -> list[str]:
+    """Those of a vendor's functions that are GPUs."""
+    return list(filter(is_display, from_vendor(vendor)))
+
+
+def of_models(vendor: int, models: Container[int | None]) -> list[str]:
+    """Those of a vendor's functions that have one of these device ids."""
+    return [address for address in from_vendor(vendor) if device_id(address) in models]
 
 
 def device_id(address: str) -> int | None:

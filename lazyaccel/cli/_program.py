@@ -1,7 +1,10 @@
-"""The arguments with which `run` and `trace` are told what to run."""
+"""How `exec`, `run` and `trace` are told what to run, and how a command becomes it."""
 
 import argparse
 
+from ._output import complain
+
+_CANNOT_RUN, _NOT_FOUND = 126, 127
 USAGE = "(SCRIPT | -m MODULE | -c CODE | COMMAND) [ARGS ...]"
 
 
@@ -15,7 +18,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def command(arguments: argparse.Namespace) -> list[str]:
     from .._tools.startup import command_for
 
-    words = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
+    words = without_dashes(arguments.program)
     if not words:
         raise ValueError(f"{arguments.subcommand} needs a script, -m MODULE, -c CODE or a command")
     return command_for(words, arguments.option)
+
+
+def without_dashes(words: list[str]) -> list[str]:
+    return words[1:] if words[:1] == ["--"] else words
+
+
+def become(command: list[str]) -> int:
+    """Replace this process. Only if that fails does it return, with a shell's exit code."""
+    from .._workers.launch import replace_with
+
+    try:
+        replace_with(command)
+    except OSError as error:
+        complain(f"cannot run {command[0]!r}: {error.strerror}")
+        is_missing = isinstance(error, (FileNotFoundError, NotADirectoryError))
+        return _NOT_FOUND if is_missing else _CANNOT_RUN

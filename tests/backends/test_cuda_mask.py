@@ -71,12 +71,13 @@ def test_the_container_runtimes_variable_is_no_mask(machine, monkeypatch):
 
 @pytest.mark.parametrize(
     ("mask", "misread", "count"),
-    [("0-3", ("0-3",), 1), ("0 1", ("0 1",), 1), ("0;1,2", ("0;1",), 2), (" 0 , 1,", (), 2)],
+    [("0-3", "0-3", 1), ("0 1", "0 1", 1), ("0;1,2", "0;1", 2), (" 0 , 1,", None, 2)],
 )
-def test_text_that_the_driver_ignores_is_data(machine, monkeypatch, mask, misread, count):
+def test_text_that_the_driver_ignores_is_told(machine, monkeypatch, mask, misread, count):
     machine.nvidia(4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
     found = registry.inventory("cuda")
-    assert (found.misread, len(found.visible)) == (misread, count)
+    assert len(found.visible) == count
+    assert found.reason.endswith(f"reads {misread!r} as 0" if misread else "applies")
     assert found.cause == ("mask-cut-short" if misread else None)
     assert lazyaccel.worker_env(0)["CUDA_VISIBLE_DEVICES"] == "0"

@@ -5,6 +5,7 @@ Source: "Binary Compatibility" and "PTX Compatibility" in the CUDA Programming G
 
 from ..._host import files
 from ..._records import Build, Device
+from .. import lacks_code
 from ._scan import major
 
 #: The oldest GPU that each major version of CUDA can compile for.
@@ -49,14 +50,10 @@ def no_code(build: Build, devices: list[Device]) -> str | None:
     """Why a build runs on none of these GPUs, in words after its name; None if it may."""
     if not devices or any(can_run(build, device) is not False for device in devices):
         return None
-    names = (f"{each.arch} ({each.name})" if each.name else str(each.arch) for each in devices)
-    gpus = " or ".join(dict.fromkeys(names))
     if build.archs:
-        return f"has no code for {gpus}: it was built for {', '.join(build.archs)}"
+        return lacks_code(build, devices)
     oldest = "sm_{}{}".format(*OLDEST[min(major(build.toolkit) or 0, max(OLDEST))])
-    return (
-        f"has no code for {gpus}: it was built with CUDA {build.toolkit}, which starts at {oldest}"
-    )
+    return lacks_code(build, devices, f"with CUDA {build.toolkit}, which starts at {oldest}")
 
 
 def is_before(cuda: str | None, other: str | None) -> bool:

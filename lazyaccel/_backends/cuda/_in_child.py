@@ -6,12 +6,20 @@ from collections.abc import Callable
 from typing import Any
 from uuid import UUID
 
+from ..._errors import InitError, LazyAccelError
 from ..._host import root
 from ..._host.process import Process
+from . import _libcuda
 
 _LIBRARY_NOT_FOUND = 12
 _STATE_OF_ERROR = {4: "denied", 9: "no-driver", _LIBRARY_NOT_FOUND: "unknown"}
 _NOT_THIS_MACHINE = "the driver here is the host's, not that of LAZYACCEL_ROOT"
+
+
+class CuInitError(InitError):
+    def __init__(self, code: int) -> None:
+        super().__init__(f"cuInit failed with error {code}")
+        self.code = code
 
 
 def ask_nvml() -> dict[str, Any]:
@@ -44,12 +52,15 @@ def ask_nvml() -> dict[str, Any]:
 
 def ask_driver() -> list[dict[str, Any]]:
     """The devices as the driver numbers them. Through ctypes, so that it needs no extra."""
-    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    if (library := _libcuda.examine())["state"] == "stub":
+        raise LazyAccelError(f"{library['path']} is the toolkit's stub, and no driver")
+    driver = ctypes.CDLL(_libcuda.SONAME)
     count, device = ctypes.c_int(), ctypes.c_int()
-    if code := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        raise RuntimeError(f"cuInit failed with error {code}")
+    code = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     if reached_past_the_root():
-        raise RuntimeError(_NOT_THIS_MACHINE)
+        raise LazyAccelError(_NOT_THIS_MACHINE)
+    if code:
+        raise CuInitError(code)
 
     def read(function: str) -> bytes | None:
         buffer = ctypes.create_string_buffer(256)
@@ -63,7 +74,7 @@ def ask_driver() -> list[dict[str, Any]]:
     found = []
     for index in range(count.value):
         if code := driver.cuDeviceGet(ctypes.byref(device), index):
-            raise RuntimeError(f"cuDeviceGet({index}) failed with error {code}")
+            raise InitError(f"cuDeviceGet({index}) failed with error {code}")
         uuid = read("cuDeviceGetUuid_v2") or read("cuDeviceGetUuid")
         found.append(
             {

@@ -9,7 +9,6 @@ import sys
 from typing import Any
 
 from ..._child.ask import ask
-from ..._errors import InitError, LazyAccelError
 from ..._host import files, once
 from ..._host.process import Process
 from ..._records import Inventory, Record
@@ -39,12 +38,6 @@ class Libcuda(Record):
         """The driver that it came with. A Jetson's and WSL's, libcuda.so.1.1, do not tell."""
         suffix = self.path.rpartition("/libcuda.so.")[2]
         return suffix if (major(suffix) or 0) >= min(FIRST_BRANCH.values()) else None
-
-
-class CuInitError(InitError):
-    def __init__(self, code: int) -> None:
-        super().__init__(f"cuInit failed with error {code}")
-        self.code = code
 
 
 @once
@@ -146,24 +139,3 @@ def examine() -> dict[str, Any]:
         branches = []
     cuda_version = f"{version.value // 1000}.{version.value % 1000 // 10}"
     return {"state": "found", "path": path, "cuda_version": cuda_version, "branches": branches}
-
-
-def start_and_list() -> list[dict[str, str | None]]:
-    """The driver's devices, as `BackendTools.list_devices`. It runs only in a disposable child."""
-    import ctypes
-
-    from . import _in_child
-
-    library = examine()
-    if library["state"] == "stub":
-        raise LazyAccelError(f"{library['path']} is the toolkit's stub, and no driver")
-    if code := ctypes.CDLL(SONAME).cuInit(0):
-        if _in_child.reached_past_the_root():
-            raise LazyAccelError("the driver here is the host's, not that of LAZYACCEL_ROOT")
-        raise CuInitError(code)
-    try:
-        return _in_child.ask_driver()
-    except RuntimeError as error:
-        if _in_child.reached_past_the_root():
-            raise
-        raise InitError(str(error)) from error

@@ -18,7 +18,6 @@ class Parsed(Record):
     choices: tuple[Choice, ...]
     problem: str = ""  # why the list was cut short or voided
     unknown_uuid: bool = False  # whether it was cut short by a UUID that matched nothing
-    misread: tuple[str, ...] = ()  # the entries, such as "0-3", of which only a number is read
 
 
 def uses_uuids(mask: str) -> bool:
@@ -49,15 +48,14 @@ def parse(mask: str, count: int, uuids: Mapping[str, Choice]) -> Parsed:
         else:
             index, rest = _leading_integer(entry)
             if index is None or not 0 <= index < count:
-                return Parsed(tuple(choices), _masks.not_an_index(entry, count), False, (*misread,))
+                return Parsed(tuple(choices), _masks.not_an_index(entry, count))
             if rest:
-                misread.append(entry)
+                misread.append(f"the driver reads {entry!r} as {index}")
             choice = (index, None)
         if choice in choices:
             return Parsed((), f"{entry!r} is repeated")
         choices[choice] = None
-    problems = (f"the driver reads {each!r} as {_leading_integer(each)[0]}" for each in misread)
-    return Parsed(tuple(choices), ", and ".join(problems), False, (*misread,))
+    return Parsed(tuple(choices), ", and ".join(misread))
 
 
 def _leading_integer(entry: str) -> tuple[int | None, str]:
@@ -93,7 +91,7 @@ def select(found: Gpus, mask: str | None) -> Inventory:
             f"{MASK}={mask!r} names a UUID, and neither the files nor NVML give the GPUs' UUIDs"
         )
         return selected.replace(state="unknown", reason=reason)
-    return selected.replace(misread=parsed.misread) if parsed.misread else selected
+    return selected
 
 
 def mask_for(devices: tuple[Device, ...], found: Inventory) -> str:

@@ -17,7 +17,7 @@ PROC = "/proc/driver/nvidia"
 #: The first driver branch that runs each major version of CUDA.
 #: Source: docs.nvidia.com/deploy/cuda-compatibility/minor-version-compatibility.html
 FIRST_BRANCH = {9: 384, 10: 410, 11: 450, 12: 525, 13: 580}
-_VENDOR, _CONTROL = 0x10DE, "/dev/nvidiactl"
+VENDOR, _CONTROL = 0x10DE, "/dev/nvidiactl"
 JETSON_NODES = ("/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvhost-gpu")
 _JETSON_CHIPS = {"tegra210": 53, "tegra186": 62, "tegra194": 72, "tegra234": 87, "tegra264": 110}
 _INTEGRATED = (*_JETSON_CHIPS.values(), 101, 121)  # Thor's number before CUDA 13, and the GB10
@@ -65,7 +65,6 @@ class Gpus(Inventory):
     is_detailed: bool = False
     doubt: str = ""  # why NVML must be asked: "no-files", "mig", "missing-nodes" or "spare-nodes"
     troubles: "tuple[hints.Any, ...]" = ()  # what NVML had to say against them: `_nvml.Trouble`s
-    misread: tuple[str, ...] = ()  # the mask's entries whose trailing text the driver ignores
 
     @property
     def has_mig(self) -> bool:
@@ -191,7 +190,7 @@ def _without_gpus() -> Inventory:
     from .. import _missing
 
     version = kernel_version()
-    cards = [address for address in pci.from_vendor(_VENDOR) if pci.is_display(address)]
+    cards = pci.displays(VENDOR)
     # Only a container hides the driver's files in /proc, whether or not it has left a mark.
     if hidden := next((card for card in cards if pci.driver(card) == "nvidia"), None):
         reason = f"the NVIDIA GPU at {hidden} is hidden from this container"
@@ -250,12 +249,12 @@ def _as_gpu(address: str, fields: dict[str, str]) -> Gpu:
         # Question marks stand for the UUID of a GPU that has never been opened.
         uuid=uuid if uuid.startswith("GPU-") and "?" not in uuid else None,
         pci_address=address,
-        **_of_chip(pci.device_id(address) or 0),
+        **of_chip(pci.device_id(address) or 0),
     )
     return Gpu(device, files.number(fields.get("Device Minor", "")))
 
 
-def _of_chip(pci_id: int) -> "dict[str, hints.Any]":
+def of_chip(pci_id: int) -> "dict[str, hints.Any]":
     return architecture(next((n for first, last, n in _CHIPS if first <= pci_id <= last), None))
 
 

@@ -4,7 +4,7 @@ from uuid import NAMESPACE_OID, uuid5
 
 from .._model import Model
 from .._tools import NUMBER, TEXT, BackendTools
-from . import _advice, _arch, _libcuda, _mask, _nvml, _properties
+from . import _advice, _arch, _cures, _in_child, _libcuda, _mask, _nvml, _properties, _scan, _wheels
 from ._trap import CudaTrap
 
 _IDENTITY = {"name": TEXT, "uuid": TEXT, "memory": NUMBER, "free?": NUMBER}
@@ -33,7 +33,7 @@ _SHAPES = {
 
 
 def _use_runtime() -> bool:
-    _libcuda.start_and_list()  # A poisoned child gets no further than cuInit.
+    _in_child.ask_driver()  # A poisoned child gets no further than cuInit.
     return True
 
 
@@ -47,7 +47,7 @@ def _model(model: Model, count: int) -> None:
     )
     model.nodes("nvidiactl", "nvidia-uvm", *(f"nvidia{minor}" for minor in range(count)))
     gpus = []
-    for minor, address in enumerate(model.cards(count, 0x10DE, 0x2330, model.GPU, "nvidia")):
+    for minor, address in enumerate(model.cards(count, _scan.VENDOR, 0x2330, model.GPU, "nvidia")):
         uuid = f"GPU-{uuid5(NAMESPACE_OID, f'cuda {minor}')}"
         model.write(
             f"{proc}/gpus/{address}",
@@ -75,12 +75,12 @@ def _model(model: Model, count: int) -> None:
 
 
 TOOLS = BackendTools(
-    remedies=_advice.REMEDIES,
+    remedies=_cures.REMEDIES,
     diagnose=_advice.diagnose,
-    explain=_advice.explain,
+    explain=_cures.explain,
     can_run=_arch.can_run,
-    suggest_build=_advice.suggest_build,
-    list_devices=_libcuda.start_and_list,
+    suggest_build=_wheels.suggest_build,
+    list_devices=_in_child.ask_driver,
     use_runtime=_use_runtime,
     model=_model,
     shapes=_SHAPES,

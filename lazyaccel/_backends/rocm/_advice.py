@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from ..._detect import fatbins
 from ..._errors import InitError
-from ..._host import files, packages, pci
+from ..._host import files, packages
 from ..._records import Build, Device, Inventory
 from .. import _missing
-from .._advice import TORCH_FAMILY, from_index, how_to_take_back
 from .._tools import Finding
+from .._wheels import TORCH_FAMILY, from_index
 from . import _code, _mask, _scan
 
 # The GPUs that run the code of another, under HSA_OVERRIDE_GFX_VERSION.
@@ -34,13 +34,13 @@ REMEDIES = {
 
 def diagnose(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]:
     if isinstance(inventory, _scan.Gpus):
-        yield from _order(inventory, builds)
+        yield from _order(inventory)
         yield from _overrides(inventory)
         yield from _unread(builds)
     elif inventory.state == "broken" and inventory.variables:
         advice = f"Unset {inventory.variables[0]}, or write gfx1030 as 10.3.0."
         yield Finding("rocm", "broken", f"No device can be used: {inventory.reason}.", advice)
-    elif inventory.state == "no-driver" and (cure := how_to_take_back(pci.from_vendor(0x1002))):
+    elif inventory.state == "no-driver" and (cure := _missing.how_to_take_back(_scan.cards())):
         yield Finding("rocm", "no-driver", f"No device can be used: {inventory.reason}.", cure)
     elif builds and _missing.platform_without_files() and not inventory.devices:
         problem = f"{builds[0].package} was built for ROCm, but {inventory.reason}."
@@ -115,15 +115,15 @@ def _visible_models(found: _scan.Gpus) -> list[tuple[int, str | None]]:
     return sorted((gpu.index, model) for gpu, model in pairs if gpu.index is not None)
 
 
-def _order(found: _scan.Gpus, builds: Sequence[Build]) -> Iterator[Finding]:
-    models = _visible_models(found)
-    cards = tuple(found.visible[index] for index, model in models if not _scan.is_apu(model))
+def _order(found: _scan.Gpus) -> Iterator[Finding]:
+    cards = tuple(gpu for gpu in found.visible if not gpu.integrated)
     if cards and cards[0].index != 0:
         masks = " ".join(f"{n}={v}" for n, v in _mask.masks_for(cards, found).items())
+        model = _visible_models(found)[0][1]
         yield Finding(
             "rocm",
             "integrated-first",
-            f"Device 0 is the processor's own GPU ({models[0][1]}). A program that takes the first "
+            f"Device 0 is the processor's own GPU ({model}). A program that takes the first "
             f"device gets that, and not the {cards[0].name or 'card'}.",
             f"Set {masks}.",
             is_fault=False,
@@ -140,7 +140,7 @@ def _overrides(found: _scan.Gpus) -> Iterator[Finding]:
                 f"Device {index} is a {model}, and is made to pose as a {claimed}. That is of "
                 "another generation, whose code crashes or hangs on it.",
                 f"Correct or unset {_set_overrides()}, or mask that device.",
-                is_fault=index == 0 or not _scan.is_apu(model),
+                is_fault=index == 0 or not found.visible[index].integrated,
             )
 
 

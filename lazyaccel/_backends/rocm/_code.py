@@ -1,6 +1,7 @@
 """Which AMD GPUs can run which device code."""
 
 from ..._records import Build, Device
+from .. import lacks_code
 
 # Each generic target, with the beginnings of the architectures that it runs on.
 # Source: "AMDGPU Generic Processors" in LLVM's AMDGPUUsage.
@@ -24,9 +25,7 @@ def can_run(build: Build, device: Device) -> bool | None:
 def no_code(build: Build, devices: tuple[Device, ...]) -> str | None:
     if not devices or any(can_run(build, device) is not False for device in devices):
         return None
-    names = (f"{each.arch} ({each.name})" if each.name else str(each.arch) for each in devices)
-    gpus = " or ".join(dict.fromkeys(names))
-    return f"has no code for {gpus}: it was built for {', '.join(build.archs or ())}"
+    return lacks_code(build, devices)
 
 
 def _runs(code: str, arch: str) -> bool:

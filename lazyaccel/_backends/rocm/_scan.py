@@ -12,7 +12,7 @@ from .. import DTYPES, _missing
 OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 DXG_DETECTION = "HSA_ENABLE_DXG_DETECTION"  # Before 7.13, ROCm needs it under WSL2.
 _NODES = "/sys/devices/virtual/kfd/kfd/topology/nodes"
-_VENDOR, _PROCESSOR_VENDOR = 0x1002, 0x1022
+VENDOR, _PROCESSOR_VENDOR = 0x1002, 0x1022
 # Source: the table of processors in LLVM's AMDGPUUsage.
 _APUS = (
     "gfx801",
@@ -45,7 +45,7 @@ def scan(details: bool) -> Inventory:
     return found.replace(driver_version=files.read("/sys/module/amdgpu/version") or None)
 
 
-def is_apu(model: str | None) -> bool:
+def _is_apu(model: str | None) -> bool:
     return (model or "").startswith(_APUS)
 
 
@@ -54,7 +54,7 @@ def of_model(model: str | None) -> "dict[str, hints.Any]":
     if model is None:
         return {}
     dtypes = next((dtypes for names, dtypes in _DTYPES if model.startswith(names)), None)
-    return {"arch": model, "integrated": is_apu(model), "dtypes": dtypes}
+    return {"arch": model, "integrated": _is_apu(model), "dtypes": dtypes}
 
 
 def free_memory(found: Inventory) -> dict[int | None, int | None]:
@@ -66,10 +66,10 @@ def free_memory(found: Inventory) -> dict[int | None, int | None]:
 def has_only_apus() -> bool:
     """Whether every GPU is part of the processor, even where none can be used."""
     if gpus := _gpu_nodes()[0]:
-        return all(is_apu(_describe(fields).arch) for fields in gpus.values())
+        return all(_is_apu(_describe(fields).arch) for fields in gpus.values())
     # An APU shares its PCI slot with the processor's own functions, such as its USB controllers.
     slots = {address[:-1] for address in pci.from_vendor(_PROCESSOR_VENDOR)}
-    return bool(_cards()) and all(card[:-1] in slots for card in _cards())
+    return bool(cards()) and all(card[:-1] in slots for card in cards())
 
 
 def _find(details: bool) -> Inventory:
@@ -218,15 +218,15 @@ def _is_gpu(address: str) -> bool:
     return pci_class >> 16 == _ACCELERATOR_CLASS or pci.is_display(address)
 
 
-def _cards() -> list[str]:
-    return list(filter(_is_gpu, pci.from_vendor(_VENDOR)))
+def cards() -> list[str]:
+    return list(filter(_is_gpu, pci.from_vendor(VENDOR)))
 
 
 def _without_gpus() -> Inventory:
-    cards = _cards()
-    recent = [card for card in cards if pci.driver(card) != "radeon"]
-    if cards and not recent:
-        return Inventory("absent", f"the AMD GPU at {cards[0]} is too old for ROCm")
+    every = cards()
+    recent = [card for card in every if pci.driver(card) != "radeon"]
+    if every and not recent:
+        return Inventory("absent", f"the AMD GPU at {every[0]} is too old for ROCm")
     for card in recent:
         if pci.driver(card) == "amdgpu" and (files.exists(_NODES) or not files.in_container()):
             return Inventory("no-driver", f"amdgpu offers no compute node for the GPU at {card}")

@@ -23,7 +23,7 @@ def _model(model: Model, count: int) -> None:
         model.write(f"{nodes}/{cpu}", gpu_id=0, properties="cpu_cores_count 48\nsimd_count 0")
     gpus = []
     for number, address in enumerate(
-        model.cards(count, 0x1002, 0x74A1, model.ACCELERATOR, "amdgpu")
+        model.cards(count, _scan.VENDOR, 0x74A1, model.ACCELERATOR, "amdgpu")
     ):
         domain, bus, _ = address.split(":")
         properties = {

@@ -7,8 +7,8 @@ from ..._errors import InitError
 from ..._host import files
 from ..._records import Build, Inventory
 from .. import _missing
-from .._advice import TORCH_FAMILY, from_index
 from .._tools import Finding
+from .._wheels import TORCH_FAMILY, from_index
 
 LIBRARIES = "xpu.missing_libraries"
 _BEFORE_ARC = {"dg1", "tgl", "rkl", "adl"}

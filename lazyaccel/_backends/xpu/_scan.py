@@ -60,7 +60,7 @@ def scan() -> Inventory:
         a for name in _DRIVERS for a in files.names(f"/sys/bus/pci/drivers/{name}") if ":" in a
     ]
     # A server has hundreds of Intel PCI functions, so the bus is read only to explain a "no".
-    nodes = _render_nodes(bound) or _render_nodes(_cards())
+    nodes = _render_nodes(bound) or _render_nodes(pci.displays(_VENDOR))
     if not nodes:
         return _without_gpus()
     usable = sorted((card for card in nodes if files.can_use(nodes[card])), key=pci.bus_order)
@@ -103,11 +103,8 @@ def _describe(card: str) -> Card:
 
 
 def has_only_integrated() -> bool:
-    return bool(_cards()) and not any(map(_is_discrete, _cards()))
-
-
-def _cards() -> list[str]:
-    return list(filter(pci.is_display, pci.from_vendor(_VENDOR)))
+    cards = pci.displays(_VENDOR)
+    return bool(cards) and not any(map(_is_discrete, cards))
 
 
 def _family(card: str) -> str | None:
@@ -150,7 +147,7 @@ def _count_tiles(card: str) -> int:
 
 
 def _without_gpus() -> Inventory:
-    cards = _cards()
+    cards = pci.displays(_VENDOR)
     supported = list(filter(_is_supported, cards))
     if cards and not supported:
         if pci.driver(cards[0]) == "i915":

@@ -6,9 +6,8 @@ own; or 127 if it is not found, 126 if it cannot be run, and 2 if the rank canno
 
 import argparse
 
+from .. import _program
 from .._output import complain
-
-_CANNOT_RUN, _NOT_FOUND = 126, 127
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,9 +39,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..._workers.launch import bind_cpus, pin_process, replace_with
+    from ..._workers.launch import bind_cpus, pin_process
 
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    command = _program.without_dashes(arguments.command)
     if not command:
         raise ValueError("exec needs a command, as in: lazyaccel exec -- python train.py")
     pin_process(
@@ -56,9 +55,4 @@ def run(arguments: argparse.Namespace) -> int:
     )
     if arguments.bind_cpus and (obstacle := bind_cpus(arguments.backend)):
         complain(f"--bind-cpus has no effect: {obstacle}")
-    try:
-        replace_with(command)
-    except OSError as error:
-        complain(f"cannot run {command[0]!r}: {error.strerror}")
-        is_missing = isinstance(error, (FileNotFoundError, NotADirectoryError))
-        return _NOT_FOUND if is_missing else _CANNOT_RUN
+    return _program.become(command)
