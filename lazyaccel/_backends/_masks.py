@@ -89,3 +89,23 @@ def by_position(
     positions = {device.index: position for position, device in enumerate(selected.devices)}
     mask = ",".join(str(positions[device.index]) for device in devices)
     return {name: mask for name in synonyms if name == synonyms[0] or name in os.environ}
+
+
+def unlisted(devices: tuple[Device, ...], masks: tuple[str, ...]) -> dict[str, str]:
+    """The mask for devices that only a framework could list: the one that is set, or the first.
+
+    Its grammar is then not known, but a rising list of indices means the same in all of them.
+    """
+    indices = sorted(device.index or 0 for device in devices)
+    if not (present := [name for name in masks if name in os.environ]):
+        return {masks[0]: ",".join(map(str, indices))}
+    value = os.environ[present[0]]
+    entries = [str(n) for n in sorted({files.number(each) or 0 for each in value.split(",")})]
+    if len(present) > 1 or value != ",".join(entries) or max(indices, default=0) >= len(entries):
+        from .._errors import LazyAccelError
+
+        raise LazyAccelError(
+            f"{' with '.join(map(quote, present))} cannot be narrowed, since only the framework "
+            "can list these devices. Use one rising list of indices, such as 2,3."
+        )
+    return {present[0]: ",".join(entries[index] for index in indices)}

@@ -6,6 +6,13 @@ from .._records import Device, Inventory, Sign
 from . import CATALOGUE, Backend, _masks, _missing, _signs
 
 
+def before_a_gap(nodes: list[str]) -> list[int | None]:
+    """Each node's number. Past a gap, a vendor's tool may go by that or by its position."""
+    return [
+        n if node == f"{node.rstrip('0123456789')}{n}" else None for n, node in enumerate(nodes)
+    ]
+
+
 class NumberedNodes(Backend):
     what: str  # one device, in words
     kind: str
@@ -23,8 +30,7 @@ class NumberedNodes(Backend):
             return _missing.unusable(self.what, cards, (self.driver,), f"{self.node}*")
         if not (usable := list(filter(files.can_use, nodes))):
             return _missing.denied(nodes[0])
-        # Past a gap, the vendor's tool may go by the node's number or by its position.
-        numbers = (n if node == f"{self.node}{n}" else None for n, node in enumerate(usable))
+        numbers = before_a_gap(usable)  # No vendor documents this. Users' scripts assume it.
         devices = tuple(Device(self.name, kind=self.kind, physical_index=n) for n in numbers)
         return Inventory("available", "", devices)
 

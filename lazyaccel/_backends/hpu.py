@@ -5,7 +5,7 @@ import os
 from .._host import files, hints, pci
 from .._host.process import Process
 from .._records import Device, Inventory, Sign
-from . import CATALOGUE, DTYPES, Backend, _masks, _missing, _signs
+from . import CATALOGUE, DTYPES, Backend, _masks, _missing, _numbered, _signs
 
 # Sources: HabanaAI/habana-container-runtime (discover.go) for the files, and
 # HabanaAI/gaudi-pytorch-bridge (device.cpp) for the masks.
@@ -14,6 +14,7 @@ _MODULES, _ONE_MODULE = "HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"
 _VENDOR = 0x1DA3  # Intel's NPUs and others share the accel class.
 # Each class folder with the prefix of its nodes, for new drivers and old.
 _LAYOUTS = {"/sys/class/accel": "/dev/accel/accel", "/sys/class/habanalabs": "/dev/hl"}
+# Source: the checks for Gaudi 1 in huggingface/accelerate, utils/imports.py and state.py.
 _DTYPES = {"gaudi": ("bfloat16",), "gaudi2": DTYPES, "gaudi3": DTYPES}
 
 
@@ -36,7 +37,9 @@ class Hpu(Backend):
             return _missing.denied(next(iter(nodes.values())))
         ids = tuple(files.read_int(f"{folder}/module_id") for folder in usable)
         version = files.read("/sys/module/habanalabs/version") or None
-        devices = tuple(_describe(folder, number) for number, folder in enumerate(usable))
+        # On a host, hl-smi's index is the node's number.
+        numbers = _numbered.before_a_gap([nodes[folder] for folder in usable])
+        devices = tuple(map(_describe, usable, numbers))
         return Modules("available", "", devices, version, ids=ids)
 
     def select(self, inventory: Inventory) -> Inventory:
@@ -96,7 +99,7 @@ def _nodes() -> dict[str, str]:
     return {}
 
 
-def _describe(folder: str, number: int) -> Device:
+def _describe(folder: str, number: int | None) -> Device:
     name = files.read(f"{folder}/device_type") or None
     address = files.read(f"{folder}/pci_addr") or None
     return Device(

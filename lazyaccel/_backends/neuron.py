@@ -22,6 +22,7 @@ _MODELS: dict[int | None, str] = {
 _PHYSICAL_CORES = {"Inferentia": 4, "Trainium1": 2, "Inferentia2": 2}
 # These join their cores in pairs unless told otherwise. Source: NCC_EARG001 in Neuron's manual.
 _PAIRED_CORES = {"Trainium2": 8, "Trainium3": 8}
+# Source: "Data Types" and the pages on each NeuronCore in Neuron's manual.
 _DTYPES: dict[str | None, tuple[str, ...]] = {
     **dict.fromkeys(_MODELS.values(), DTYPES),
     "Inferentia": DTYPES[:2],

@@ -38,8 +38,10 @@ class Npu(Backend):
         cards = pci.of_models(_VENDOR, _MODELS) if details else []
         names = {_MODELS[pci.device_id(card)] for card in cards}
         device = Device("npu", kind="accelerator")
+        # Source of the types: accelerator/npu_accelerator.py in deepspeedai/DeepSpeed.
         if len(names) == 1 and (name := names.pop()):
             device = device.replace(name=name, integrated=False, dtypes=DTYPES[:2])
+        # Users' scripts take a node's number for npu-smi's Phy-ID.
         return Inventory("available", "", tuple(device.replace(physical_index=n) for n in usable))
 
     def select(self, inventory: Inventory) -> Inventory:

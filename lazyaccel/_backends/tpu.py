@@ -23,6 +23,8 @@ _MODELS: dict[int | None, tuple[str | None, int | None]] = {
     0x0083: ("8i", None),
 }
 _SUBSYSTEMS: dict[int | None, tuple[str, int]] = {0x004E: ("v2", 8), 0x004F: ("v3", 16)}
+# float8 counts where it runs faster than bfloat16, which on v6e it does not.
+# Source: jax/_src/pallas/mosaic/tpu_info.py in jax-ml/jax.
 _DTYPES: dict[str | None, tuple[str, ...]] = {
     **dict.fromkeys(("v2", "v3", "v4", "v5p", "v5e", "v6e"), ("bfloat16",)),
     "7x": ("bfloat16", "float8"),
@@ -54,15 +56,17 @@ class Tpu(Backend):
         nodes = _nodes(functions)
         if not nodes:
             return _missing.unusable("TPU", functions, ("vfio-pci",), "/dev/vfio/*")
-        chips: dict[str, list[str]] = {}  # A 7x chip has two functions.
+        # A 7x chip has two functions. tpu-info numbers all chips by their nodes, usable or not.
+        slots = [*dict.fromkeys(address.rpartition(".")[0] for address in nodes)]
+        chips: dict[int, list[str]] = {}
         for address, node in nodes.items():
             if files.can_use(node):
-                chips.setdefault(address.rpartition(".")[0], []).append(address)
+                chips.setdefault(slots.index(address.rpartition(".")[0]), []).append(address)
         if not chips:
             return _missing.denied(next(iter(nodes.values())))
         return Chips(
             "available",
-            devices=tuple(_describe(chip[0], n) for n, chip in enumerate(chips.values())),
+            devices=tuple(_describe(chip[0], n) for n, chip in chips.items()),
             nodes=tuple(tuple(nodes[address] for address in chip) for chip in chips.values()),
         )
 

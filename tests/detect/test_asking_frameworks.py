@@ -145,3 +145,33 @@ def test_a_framework_that_finds_nothing_leaves_the_doubt(torch_that, virtual_mac
     probe = lazyaccel.probe("mps")
     assert probe.state == "unknown"
     assert probe.reason.endswith("torch itself was asked, and finds no device")
+
+
+@pytest.mark.parametrize(
+    ("backend", "platform", "variable"),
+    [
+        ("rocm", "linux", "HIP_VISIBLE_DEVICES"),
+        ("rocm", "win32", "HIP_VISIBLE_DEVICES"),
+        ("xpu", "win32", "ZE_AFFINITY_MASK"),
+    ],
+)
+def test_devices_that_only_the_framework_knows_are_dealt_out(backend, platform, variable):
+    def says(count):
+        kind = lazyaccel.device_type(backend)
+        report = {"type": kind, "names": ["GPU"] * count, "error": None, "dist_backend": None}
+        return {"value": [report]}
+
+    machine = {
+        "platform": platform,
+        "files": {},
+        "builds": {"torch": {backend: "7.0"}},
+        "packages": {"torch_label": "acme1"},
+        "answers": {"torch": says(4), "torch, masked": says(2)},
+    }
+    with simulate(machine):
+        assert lazyaccel.worker_env(1, backend=backend) == {variable: "1"}
+    with simulate(machine, env={variable: "2,3"}):
+        assert lazyaccel.worker_env(1, backend=backend) == {variable: "3"}
+    refused = pytest.raises(lazyaccel.LazyAccelError, match=f"{variable}='7,6' cannot be narrowed")
+    with simulate(machine, env={variable: "7,6"}), refused:
+        lazyaccel.worker_env(1, backend=backend)

@@ -206,6 +206,7 @@ def test_a_real_gpu_is_as_nvidia_smi_and_the_driver_say():
         (110000, (HALF, BRAIN), False),
         (110501, (HALF, BRAIN), True),
         (120001, (HALF, BRAIN, EIGHT), False),
+        (120500, None, False),
         (130000, None, False),
     ],
 )
@@ -266,6 +267,16 @@ def test_a_gap_among_the_nodes(machine):
     assert field("physical_index", "npu") == [4, 6]
     assert field("physical_index", "neuron") == [None, None]
     assert field("physical_index", "mlu") == [0, None, None]
+
+
+def test_the_physical_index_counts_the_devices_of_other_jobs(machine):
+    vendors.tpus(machine).remove("dev/vfio/1")
+    assert field("physical_index", "tpu") == [0, 2, 3]
+
+
+def test_a_gaudi_past_a_gap_has_no_physical_index(machine):
+    vendors.gaudis(machine).remove("dev/accel/accel1")
+    assert field("physical_index", "hpu") == [0, None, None]
 
 
 def test_a_device_without_a_name_is_found_again_under_another_mask(machine, monkeypatch):

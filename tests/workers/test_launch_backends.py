@@ -207,10 +207,18 @@ def test_mask_for_a_backend_that_cannot_choose(restrict, problem):
     assert problem in shown(code)
 
 
+@pytest.mark.parametrize("fields", [{"index": 7}, {"physical_index": 5}, {}], ids=str)
+def test_mask_for_does_not_take_another_device_for_the_only_one(fields):
+    with simulate(cuda=1), pytest.raises(LazyAccelError, match="cannot see the cuda device"):
+        mask_for([lazyaccel.Device("cuda", **fields)])
+
+
 def test_mask_for_bad_input():
     with simulate(cuda=2):
         with pytest.raises(TypeError, match="not 0"):
             mask_for([0, 1])
+        with pytest.raises(TypeError, match=r"write mask_for\(\[device\]\)"):
+            mask_for(devices()[0])
         with pytest.raises(ValueError, match="only once"):
             mask_for(devices()[:1] * 2)
         with pytest.raises(ValueError, match="unknown backend 'nope'"):

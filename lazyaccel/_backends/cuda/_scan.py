@@ -21,7 +21,9 @@ VENDOR, _CONTROL = 0x10DE, "/dev/nvidiactl"
 JETSON_NODES = ("/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvhost-gpu")
 _JETSON_CHIPS = {"tegra210": 53, "tegra186": 62, "tegra194": 72, "tegra234": 87, "tegra264": 110}
 _INTEGRATED = (*_JETSON_CHIPS.values(), 101, 121)  # Thor's number before CUDA 13, and the GB10
-_FIRST_WITH_DTYPE = (53, 80, 89)  # Source: "Compute Capabilities" in the CUDA Programming Guide.
+# Sources: "Compute Capabilities" in the CUDA Programming Guide, and for the last two types
+# the support matrix in NVIDIA's Transformer Engine manual.
+_FIRST_WITH_DTYPE = (53, 80, 89)
 # The first and last PCI id of each run of chips with one capability. Before Pascal, runs are
 # short, and some of an older chip's ids lie among a newer one's.
 # Source: pci-ids.ucw.cz/read/PC/10de
@@ -83,7 +85,8 @@ class Gpus(Inventory):
 def available(gpus: Iterable[Gpu], version: str | None, reason: str = "") -> Gpus:
     gpus = tuple(gpus)
     numbers = [gpu.nvml_index for gpu in gpus]
-    if set(numbers) == {None}:  # nvidia-smi counts the GPUs that it may open, in PCI order.
+    # nvidia-smi counts the GPUs that it may open, in PCI order. Source: Slurm's gres.shtml.
+    if set(numbers) == {None}:
         numbers = list(range(len(gpus)))
     devices = tuple(
         device.replace(physical_index=number)

@@ -29,9 +29,13 @@ class Rocm(Backend):
         return _mask.select(inventory)
 
     def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
-        if files.platform() == "win32":
-            return _masks.by_position(self.select(self.scan(False)), devices, (_mask.HIP,))
-        return _mask.masks_for(devices, self.scan(False))
+        found, is_windows = self.scan(False), files.platform() == "win32"
+        if not found.devices:
+            masks = (_mask.HIP, _mask.CUDA)
+            return _masks.unlisted(devices, masks if is_windows else (*masks, _mask.ROCR))
+        if is_windows:
+            return _masks.by_position(self.select(found), devices, (_mask.HIP,))
+        return _mask.masks_for(devices, found)
 
     def free_memory(self, inventory: Inventory) -> tuple[int | None, ...]:
         free = _scan.free_memory(inventory)

@@ -23,9 +23,10 @@ _APUS = (
 )
 _MI300A = 0x74A0  # An APU that shares its architecture with cards, so only this PCI id shows it.
 # By the beginning of an architecture's name. The first that matches holds.
-# Source: "Data types and precision support" in ROCm's manual.
+# Sources: the matrix cores in ROCm's "Data types and precision support", and for the GPUs that it
+# omits, Feature16BitInsts and FeatureISAVersion11_5_Common in LLVM's AMDGPU.td.
 _DTYPES = (
-    (("gfx94", "gfx95", "gfx12"), DTYPES),
+    (("gfx94", "gfx95", "gfx120"), DTYPES),
     (("gfx908", "gfx90a", "gfx110", "gfx115"), DTYPES[:2]),
     (("gfx8", "gfx90", "gfx10"), DTYPES[:1]),
 )

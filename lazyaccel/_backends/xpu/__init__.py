@@ -2,7 +2,7 @@
 
 from ..._host import hints
 from ..._records import Device, Inventory, Sign
-from .. import CATALOGUE, Backend, _missing, _signs
+from .. import CATALOGUE, Backend, _masks, _missing, _signs
 from . import _mask, _scan
 
 _DRIVER = CATALOGUE["xpu"].libraries
@@ -26,7 +26,9 @@ class Xpu(Backend):
         return _mask.select(inventory)
 
     def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
-        return _mask.masks_for(devices, self.scan(False))
+        if not (found := self.scan(False)).devices:
+            return _masks.unlisted(devices, self.masks)
+        return _mask.masks_for(devices, found)
 
     def signs(self, process: "hints.Process") -> Sign | None:
         # No Level Zero call is passive once the loader is set up, so none is made.

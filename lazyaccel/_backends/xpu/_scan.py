@@ -30,6 +30,7 @@ _INTEGRATED = {
 }
 _FAMILIES = _DISCRETE | _INTEGRATED
 # bfloat16 comes with the matrix engines, which only some of the "mtl" family have.
+# Source: the combinations for XMX in intel/llvm's sycl_ext_oneapi_matrix.asciidoc.
 _DTYPES: dict[str | None, tuple[str, ...]] = {
     **dict.fromkeys(("dg1", "tgl", "rkl", "adl"), DTYPES[:1]),
     **dict.fromkeys(("dg2", "pvc", "bmg", "lnl", "ptl"), DTYPES[:2]),
@@ -89,9 +90,11 @@ def arrange(cards: list[Card]) -> Gpus:
 
 
 def _completed(card: Card, number: int) -> Card:
-    """xpu-smi numbers whole cards, in PCI order."""
+    """xpu-smi numbers whole cards in PCI order. Source: gpu_device_stub.cpp in intel/xpumanager."""
     device = card.device.replace(
-        physical_index=number, integrated=not card.is_discrete, dtypes=_DTYPES.get(card.device.arch)
+        physical_index=number if card.device.pci_address else None,
+        integrated=not card.is_discrete,
+        dtypes=_DTYPES.get(card.device.arch),
     )
     return card.replace(device=device)
 

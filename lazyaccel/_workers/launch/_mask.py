@@ -21,6 +21,8 @@ def mask_for(devices: Iterable[Device]) -> dict[str, str]:
         LazyAccelError: A device is hidden from this process, or the vendor's mask cannot say this.
         TypeError, ValueError: An item is not a `Device`, or is there twice.
     """
+    if isinstance(devices, Device):
+        raise TypeError("mask_for takes a list of devices: write mask_for([device])")
     by_backend: dict[str, list[Device]] = {}
     for device in devices:
         if not isinstance(device, Device):
@@ -77,9 +79,11 @@ def _as_seen_now(given: Device, found: Inventory) -> Device:
         for each in found.devices
         if given.uuid in (None, each.uuid) and given.pci_address in (None, each.pci_address)
     ]
-    if len(matches) > 1:  # Some vendors give neither.
+    is_named = given.uuid or given.pci_address  # Some vendors give neither.
+    if len(matches) > 1 or not is_named:
         matches = [each for each in matches if given.physical_index in (None, each.physical_index)]
-    if len(matches) > 1:  # The parts of one card may share all three.
+    # The parts of one card may share all three.
+    if len(matches) > 1 or (not is_named and given.physical_index is None):
         matches = [each for each in matches if each.index == given.index]
     if not matches or matches[0].index is None:
         label = f"{given.backend} device {given.uuid or given.pci_address or ''}".strip()
