@@ -30,7 +30,7 @@ _INTEGRATED = {
 }
 _FAMILIES = _DISCRETE | _INTEGRATED
 # bfloat16 comes with the matrix engines, which only some of the "mtl" family have.
-# Source: the combinations for XMX in intel/llvm's sycl_ext_oneapi_matrix.asciidoc.
+# Source: the matrix combinations for each architecture in SYCL's runtime, in intel/llvm.
 _DTYPES: dict[str | None, tuple[str, ...]] = {
     **dict.fromkeys(("dg1", "tgl", "rkl", "adl"), DTYPES[:1]),
     **dict.fromkeys(("dg2", "pvc", "bmg", "lnl", "ptl"), DTYPES[:2]),
