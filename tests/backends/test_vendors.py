@@ -48,7 +48,7 @@ NODES = {
 }
 
 
-def test_priority_and_torchs_names():
+def test_priority_and_torchs_names(machine):
     names = lazyaccel.backends()
     assert " ".join(names) == "mtia cuda rocm xpu hpu npu neuron tpu mps mlu musa opencl"
     assert " ".join(map(lazyaccel.device_type, names[:-1])) == (
@@ -278,7 +278,7 @@ def test_two_workers_on_halves_of_a_tpu_host_do_not_collide(machine):
         ("neuron", ["torch_neuronx", "torch_xla"], "xla"),
     ],
 )
-def test_a_native_bridge_has_its_own_device_type(install, backend, bridges, name):
+def test_a_native_bridge_has_its_own_device_type(machine, install, backend, bridges, name):
     install({f"{bridge}/__init__.py": "" for bridge in bridges})
     assert (lazyaccel.device_type(backend), lazyaccel.dist_backend(backend)) == (name, name)
 
