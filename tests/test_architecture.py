@@ -27,7 +27,9 @@ TREES = {name: ast.parse(path.read_text(encoding="utf-8")) for name, path in FIL
 TYPES_ONLY = ("lazyaccel._hints", "lazyaccel._typed")
 TOOLS = ("lazyaccel._tools.", "lazyaccel.cli.", "lazyaccel.testing.")
 TOOLS += ("lazyaccel._workers.template._in_template.",)  # Only the template's process loads it.
-TOOLS_PART = re.compile(r"lazyaccel\._backends\.(\w+\.)?_(tools|model|advice|trap|stand_in)$")
+TOOLS_PART = re.compile(
+    r"lazyaccel\._backends\.(\w+\.)?_(tools|model|advice|cures|wheels|trap|stand_in)$"
+)
 
 
 def at_run_time(node):
