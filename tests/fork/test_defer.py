@@ -282,15 +282,3 @@ def test_threads_share_one_child(machine, stand_in_cuda, stand_in_calls):
     """
     assert shown(DEFERRED, code) == [[True] * 32, [], True]
     assert stand_in_calls() == ["cuInit"]
-
-
-def test_the_real_cpu_wheel(install, two_gpus, torch):
-    code = """
-        sys.path.remove(os.environ["PYTHONPATH"].split(os.pathsep)[0])
-        import lazyaccel
-        lazyaccel.defer()
-        import torch
-        show([torch.cuda.is_available(), torch.cuda.device_count(), torch.version.cuda])
-    """
-    available, count, toolkit = shown(code)
-    assert (available, count) == ((True, 2) if toolkit else (False, 0))

@@ -42,6 +42,13 @@ def gpus(request):
     return request.getfixturevalue("stand_in") if request.param == "stand-in" else {}
 
 
+def test_a_simulated_gpu_counts_only_for_a_torch_built_for_it(torch):
+    code = "import torch; show([torch.version.cuda, torch.cuda.is_available()])"
+    with simulate(cuda=1):
+        toolkit, is_available = shown(DEFER, code)
+    assert is_available == (toolkit is not None)
+
+
 def test_every_answer_is_torchs_own(gpus):
     def ask(*words):
         done = run(program("questions"), *words, env=gpus, timeout=170)
