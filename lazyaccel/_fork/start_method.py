@@ -7,9 +7,9 @@ import sys
 import threading
 import warnings
 
-from .._host import PACKAGE, is_being_imported
+from .._host import is_being_imported
 from .._host.process import Process
-from . import openmp
+from . import defer, openmp
 from .policy import in_notebook, is_fork_safe
 
 _GUARD = "__name__ == '__main__'"
@@ -68,7 +68,7 @@ def _is_harmless(module: str) -> bool:
     """Whether this process, which is clean, has run all that the server will run to import it."""
     if module == "__main__" and not hasattr(sys.modules[module], "__file__"):
         return True
-    if f"{PACKAGE}._fork.defer" in sys.modules:  # It may be clean only thanks to that.
+    if defer.is_on():  # It may be clean only thanks to that.
         return False
     if module == "__main__":
         return _main_has_run()

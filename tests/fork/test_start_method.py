@@ -69,6 +69,8 @@ START = "multiprocessing.get_context('forkserver').Pool(1).apply(int)"
     ("script", "method"),
     [
         (GUARDED, "forkserver"),
+        (f"lazyaccel.watch()\n{GUARDED}", "forkserver"),
+        (f"lazyaccel.defer()\n{GUARDED}", "spawn"),
         (f"{ASK}\nimport eager", "spawn"),  # The server would import all of the script.
         (f"{GUARDED}\nelse:\n    import eager", "spawn"),
         (f"if __name__ == '__mp_main__':\n    import eager\n{GUARDED}", "spawn"),
@@ -80,7 +82,18 @@ START = "multiprocessing.get_context('forkserver').Pool(1).apply(int)"
             "spawn",
         ),
     ],
-    ids=["plain", "late", "else", "by name", "preloaded", "imported here", "running", "poisoned"],
+    ids=[
+        "plain",
+        "watched",
+        "deferred",
+        "late",
+        "else",
+        "by-name",
+        "preloaded",
+        "imported",
+        "running",
+        "poisoned",
+    ],
 )
 def test_a_forkserver_only_where_it_can_be_vouched_for(stand_in_cuda, install, script, method):
     site = install(
