@@ -417,6 +417,15 @@ def test_a_start_that_depends_on_the_callers_own_mask(check, name, value):
     assert (code, culprit(found)) == (1, ("cuda", "subject.py", 2))
 
 
+def test_the_callers_mask_does_not_hide_the_simulated_gpu(check):
+    source = """\
+        import ctypes, lazyaccel, os
+        dict(os.environ)
+        if not lazyaccel.is_available("cuda"): ctypes.CDLL("libcuda.so.1").cuInit(0)
+    """
+    assert check(source, env={"CUDA_VISIBLE_DEVICES": "3"})[0] == 0
+
+
 @pytest.mark.wheels
 def test_a_start_on_a_green_thread(check):
     source = """\
@@ -428,7 +437,8 @@ def test_a_start_on_a_green_thread(check):
 
 
 def test_a_clean_import_that_ignores_the_mask_runs_once(check, tmp_path):
-    assert check("print(file=open('runs', 'a'), flush=True)", cwd=tmp_path)[0] == 0
+    source = "import lazyaccel; lazyaccel.devices(); print(file=open('runs', 'a'), flush=True)"
+    assert check(source, cwd=tmp_path)[0] == 0
     assert (tmp_path / "runs").read_text() == "\n"
 
 

@@ -20,6 +20,7 @@ from ._output import Output
 
 _DEFAULT_TIMEOUT = 120.0
 _MESSAGE_LIMIT = 1 << 22
+_FULL_NODE = 16  # GPUs, so that a mask such as "3" shows one
 _MASK = "CUDA_VISIBLE_DEVICES"
 _SEVERITY = ("clean", "unknown", "refused", "started")
 
@@ -73,7 +74,13 @@ class _Attempt:
     """One import in one child."""
 
     def __init__(
-        self, module: str, from_here: bool, defer: bool, timeout: float, mask: dict[str, str]
+        self,
+        module: str,
+        from_here: bool,
+        defer: bool,
+        timeout: float,
+        mask: dict[str, str],
+        gpus: int = 1,
     ) -> None:
         #: Each line that started a runtime or, but for defer(), would have; with its backend.
         self.lines: list[tuple[str, Line]] = []
@@ -85,7 +92,7 @@ class _Attempt:
         stdout, stderr = Output(), Output()
         self._hidden: dict[str, str] = {}  # the caller's masks
         try:
-            with stdout, stderr, simulated_environment(None, None, mask, {"cuda": 1}) as machine:
+            with stdout, stderr, simulated_environment(None, None, mask, {"cuda": gpus}) as machine:
                 changed = os.environ.keys() & machine.keys() - {ROOT_VARIABLE}
                 self._hidden = {name: os.environ[name] for name in changed}
                 with Child(
@@ -131,8 +138,8 @@ class _Attempt:
         if masked.check.exit_code(strict=False) == 1 or not masked._has_read_mask:
             return masked
         if masked._hidden not in ({}, ours):
-            # That may hide the simulated GPU, so an import that fails with it proves nothing.
-            theirs = cls(module, from_here, defer, timeout, masked._hidden)
+            # It was meant for another machine, so an import that fails with it proves nothing.
+            theirs = cls(module, from_here, defer, timeout, masked._hidden, _FULL_NODE)
             if theirs.check.exit_code(strict=False) == 1:
                 return theirs
         unmasked = cls(module, from_here, defer, timeout, {})

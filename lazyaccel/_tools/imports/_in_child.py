@@ -12,13 +12,13 @@ from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from itertools import dropwhile
-from traceback import FrameSummary, StackSummary, extract_tb
+from traceback import FrameSummary, StackSummary, extract_tb, walk_stack
 
 from ..._child.channel import Channel
 from ..._detect import registry
 from ..._fork import defer, stacks
 from ..._fork.tracker import tracker
-from ..._host import may_import
+from ..._host import PACKAGE, may_import
 from ..._host.process import Process
 from .. import startup
 from ..watch import Line, importing as imports_under_way, replacement, watcher
@@ -74,12 +74,18 @@ def _on_reading(variables: list[str], tell: Callable[[], None]) -> None:
     encode = os.environ.encodekey
 
     def encode_watched(name: str) -> str:
-        if name in variables:
+        if name in variables and not _is_our_own_look_up():
             os.environ.encodekey = encode
             tell()
         return encode(name)
 
     os.environ.encodekey = encode_watched
+
+
+def _is_our_own_look_up() -> bool:
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in walk_stack(sys._getframe(2)))
+    reader = next((name for name in modules if name not in ("os", "collections.abc")), "")
+    return reader.startswith(f"{PACKAGE}.")
 
 
 def _import(module: str) -> str | None:
