@@ -10,8 +10,6 @@ import os
 from .. import _program
 from .._output import complain
 
-_CANNOT_RUN, _NOT_FOUND = 126, 127
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = f"%(prog)s [-h] {_program.USAGE}"
@@ -20,15 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from ..._tools import startup
-    from ..._workers.launch import replace_with
 
     command = _program.command(arguments)
     os.environ.update(startup.variables("DEFER", "_fork.defer:defer"))
     if startup.escapes(command, os.environ):
         complain("defer() will be off, because that Python is started with -E, -I or -S")
-    try:
-        replace_with(command)
-    except OSError as error:
-        complain(f"cannot run {command[0]!r}: {error.strerror}")
-        is_missing = isinstance(error, (FileNotFoundError, NotADirectoryError))
-        return _NOT_FOUND if is_missing else _CANNOT_RUN
+    return _program.become(command)
