@@ -18,6 +18,7 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(CHECKOUT), str(CHECKOUT / "tests")]
 from support.machine import Machine, gpu_uuid  # noqa: E402
+from support.specimens import torch_for  # noqa: E402
 
 ASK = "import lazyaccel; assert lazyaccel.current(package='torch') == 'cuda'"
 FORK = """
@@ -63,8 +64,8 @@ class Bench:
         for number in range(packages):
             site.write(f"package{number}/__init__.py")
             site.write(f"package{number}-1.0.dist-info/METADATA")
-        site.write("torch/__init__.py")
-        site.write("torch/version.py", "cuda: Optional[str] = '13.0'\n")
+        for path, text in torch_for("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120").items():
+            site.write(path, text)
         for source, soname in (("nvml.c", "libnvidia-ml.so.1"), ("libcuda.c", "libcuda.so.1")):
             source = CHECKOUT / "tests/support" / source
             subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / soname], check=True)

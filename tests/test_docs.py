@@ -41,13 +41,28 @@ def test_an_example_runs(tmp_path, code, simulated):
     assert "Traceback" not in done.stderr
 
 
-def test_the_demonstration_in_the_readme(pocl):
+def assert_shown(number, output):
+    """The README's transcript has only lines of this output, in their order."""
+    transcript = re.findall(r"```console\n(.*?)```", PAGES[HOME / "README.md"], re.S)[number]
+    shown = [line for line in transcript.splitlines() if not line.startswith(("$", "..."))]
+    assert len(shown) > 3
+    lines = iter(re.sub(r"\S*/site-packages", "...", output).replace(str(HOME), "...").splitlines())
+    assert [line for line in shown if line not in lines] == []
+
+
+def test_the_hang_in_the_readme(pocl):
     script = HOME / "examples/hang.py"
-    output = run(script).stdout + cli("trace", script, env={"LAZYACCEL_ON_FORK": "raise"}).stderr
-    shown = re.search(r"```console\n(.*?)```", PAGES[HOME / "README.md"], re.S)[1].splitlines()
-    expected = [line for line in shown if not line.startswith(("$", "..."))]
-    assert len(expected) > 3
-    assert set(expected) <= set(output.replace(str(HOME), "...").splitlines())
+    traced = cli("trace", script, env={"LAZYACCEL_ON_FORK": "raise"})
+    assert_shown(0, run(script).stdout + traced.stderr)
+
+
+@pytest.mark.wheels
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("real_libcuda", ["13.2.0"], indirect=True)
+def test_the_cure_in_the_readme(real_libcuda):
+    script = HOME / "examples/crash.py"
+    steps = run(script), cli("check-import", "bitsandbytes"), cli("run", script)
+    assert_shown(1, "".join(step.stdout for step in steps))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
