@@ -15,9 +15,11 @@ PAGES = {
     for page in (HOME / "README.md", *sorted(HOME.glob("docs/*.md")))
 }
 EXAMPLES = {
-    f"{page.stem}-{number}": code
+    f"{page.stem}-{number}": pytest.param(
+        code, marks=[pytest.mark.wheels] * ("import bits" in code)
+    )
     for page, text in PAGES.items()
-    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S))
+    for number, code in enumerate(re.findall(r"^```py(?:thon)?\n(.*?)^```", text, re.M | re.S))
 }
 MACHINES = {
     "cuda": {"cuda": 2, "built": ["cuda"]},
