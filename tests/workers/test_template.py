@@ -176,6 +176,23 @@ class TestForked:
         found = outcome(code, env={"FOLDER": tmp_path})
         assert found == [1, None, "x", str(tmp_path), "late", True]
 
+    def test_a_worker_takes_the_umask_limits_and_priority_that_were_set_late(self, install):
+        install({"limiting.py": "from resource import *\nsetrlimit(RLIMIT_MSGQUEUE, (7, 7))"})
+        code = """
+            import resource
+            context = lazyaccel.get_context(["limiting"])
+            ask(context, os.getpid)
+            os.umask(0o057)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (300, 400))
+            niceness = os.nice(1)
+            show([
+                ask(context, os.umask, 0), ask(context, os.nice, 0) == niceness,
+                ask(context, resource.getrlimit, resource.RLIMIT_NOFILE),
+                ask(context, resource.getrlimit, resource.RLIMIT_MSGQUEUE),
+            ])
+        """
+        assert outcome(code) == [0o057, True, [300, 400], [7, 7]]
+
     def test_a_pin_or_a_simulation_made_late_holds(self, machine):
         machine.nvidia(4)
         code = """

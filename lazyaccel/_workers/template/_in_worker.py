@@ -9,7 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import forkserver
 
+assert sys.platform != "win32"
+# ruff: noqa: E402
 from ..._host import after_fork
+from ._traits import take_traits
 
 _c_flush = ctypes.CDLL(None).fflush
 
@@ -27,7 +30,7 @@ def become_worker(
     vars(forkserver)["_serve_one"] = standard
     template = os.getppid()
     try:
-        variables, streams, cpus = pickle.loads(_read(inbox, forkserver.read_signed(inbox)))
+        variables, streams, traits = pickle.loads(_read(inbox, forkserver.read_signed(inbox)))
     except EOFError:  # The template turned out to be spoilt, or the parent has gone.
         return 1
     _take_variables(variables_then, variables)
@@ -36,9 +39,7 @@ def become_worker(
         os.close(fds.pop())
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.write_through:
         sys.stdout.reconfigure(line_buffering=os.isatty(1))
-    if cpus:
-        with suppress(OSError):  # The parent has moved to another cpuset.
-            vars(os)["sched_setaffinity"](0, cpus)
+    take_traits(traits)
     sys.path_importer_cache.clear()  # It remembers for ever that a folder did not exist.
     _reseed()
     # The parent takes this pipe's closing for the worker's end, so hold it past the template's.

@@ -18,6 +18,7 @@ assert sys.platform != "win32"
 from ..._child.child import Child, ChildError
 from ..._errors import LazyAccelError
 from ..sending import PreloadError, WorkerTraceback, preparation
+from ._traits import traits
 
 _REPLY_LIMIT = 1 << 24
 _CHECK_EVERY = 0.1  # seconds
@@ -59,6 +60,7 @@ class Server(forkserver.ForkServer):
         super().__init__()
         self._modules = modules
         self._threaded: list[str] = []  # those whose import left a thread running
+        self._traits = traits()
         self._forkserver_authkey = os.urandom(32)
         self._forkserver_alive_fd = _nothing()  # Every worker is sent one. Ours has a lifeline.
         settings = preparation("Template")
@@ -110,8 +112,7 @@ class Server(forkserver.ForkServer):
     ) -> Forked:
         """Fork a worker, which inherits `fds` and reads `message` as a spawned process does."""
         streams = list(filter(_is_stream, streams))
-        cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-        settings = pickle.dumps((variables, streams, cpus))
+        settings = pickle.dumps((variables, streams, traits() - self._traits))
         with ExitStack() as on_failure:
             try:
                 status, inbox = self.connect_to_new_process([*fds, *streams])
