@@ -117,9 +117,36 @@ def test_with_no_usable_gpu_it_says_so(machine_):
 
 
 @pytest.mark.parametrize("question", ["current_device()", "get_device_properties(0)"])
-def test_with_no_gpu_the_error_is_left_to_the_framework(question):
+def test_with_no_driver_the_error_is_left_to_the_framework(question):
     with simulate():
         assert shown(DEFERRED, f"show(cuda.{question})") == "own"
+
+
+@pytest.mark.parametrize(
+    ("start", "expected"),
+    [
+        ("raise RuntimeError(os.environ['CUDA_VISIBLE_DEVICES'])", ["-1", "0,0"]),
+        ("raise NotImplementedError", ["own", "own"]),
+        ("pass", ["own", "own"]),
+    ],
+    ids=["torch's error", "another kind", "it starts after all"],
+)
+def test_with_no_gpu_the_error_comes_from_a_child(
+    install, two_gpus, stand_in_cuda, start, expected
+):
+    install({"torch/_C.py": f"{TORCH['torch/_C.py']}import os\ndef _cuda_init(): {start}"})
+    code = """
+        import ctypes
+        ctypes.CDLL("libcuda.so.1")
+        def outcome(mask, question):
+            os.environ["CUDA_VISIBLE_DEVICES"] = mask
+            try:
+                return question()
+            except RuntimeError as error:
+                return str(error)
+        show([outcome("-1", cuda.current_device), outcome("0,0", cuda.get_device_properties)])
+    """
+    assert shown(DEFERRED, code) == expected
 
 
 def test_a_runtime_too_new_for_the_driver_counts_nothing_though_nvml_would(install, two_gpus):
@@ -241,6 +268,19 @@ def test_an_unknown_shape_is_left_alone(install, two_gpus, files, expected):
 def test_a_torch_without_gpu_code_is_left_alone(install, two_gpus):
     install({"torch/_C.py": ""})
     assert shown(DEFERRED, "show(cuda.device_count())") == "own"
+
+
+def test_a_mock_of_torch_stays_a_mock(two_gpus):
+    code = """
+        import lazyaccel
+        from unittest.mock import MagicMock
+        torch = sys.modules["torch"] = MagicMock()
+        lazyaccel.defer()
+        torch.cuda.device_count.return_value = 5
+        torch.cuda.memory.memory_stats.return_value = 6
+        show([torch.cuda.device_count(), torch.cuda.memory.memory_stats()])
+    """
+    assert shown(code) == [5, 6]
 
 
 def test_properties_have_this_torchs_fields_and_are_read_only(two_gpus):

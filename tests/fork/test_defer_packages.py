@@ -148,6 +148,11 @@ def test_with_no_gpu_torch_says_what_it_would_and_a_child_survives(real_libcuda)
             cuda.is_available(), cuda.device_count(), cuda.is_bf16_supported(),
             accelerator.is_available(), accelerator.device_count(),
         ]
+        for ask in (cuda.current_device, cuda.get_device_name, accelerator.current_device_index):
+            try:
+                ask()
+            except RuntimeError as error:
+                found.append(repr(error))
         show([found, forked(cu_init)])
     """
     plain, _ = shown(CUDA, PLAIN, code)

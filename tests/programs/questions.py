@@ -3,7 +3,9 @@
 With "defer", it then starts CUDA and asks again. With "late", defer() comes after the imports.
 """
 
+import copy
 import json
+import pickle
 import sys
 
 import lazyaccel
@@ -14,6 +16,19 @@ def fields(properties):
     found = {name: getattr(properties, name) for name in names}
     found["uuid"] = [str(properties.uuid), properties.uuid.bytes]
     return {**found, "repr": repr(properties), "other": hasattr(properties, "other")}
+
+
+def refusal(function, *arguments):
+    try:
+        function(*arguments)
+    except Exception as error:
+        return type(error).__name__
+
+
+def manners(one, again):
+    changes = [refusal(setattr, one, "major", 1), refusal(delattr, one, "major")]
+    copies = [refusal(each, one) for each in (copy.copy, copy.deepcopy, pickle.dumps)]
+    return [one == again, len({one, again}), one.uuid == again.uuid, one == 0, changes, copies]
 
 
 def ask():
@@ -32,6 +47,7 @@ def ask():
         "names": [cuda.get_device_name(each) for each in devices],
         "capabilities": [get_device_capability(device=each) for each in devices],
         "properties": [fields(cuda.get_device_properties(each)) for each in devices],
+        "manners": manners(cuda.get_device_properties(0), cuda.get_device_properties(0)),
         "class": isinstance(cuda.get_device_properties(), cuda._CudaDeviceProperties),
         "types": [is_bf16_supported(), is_bf16_supported(False), cuda.is_tf32_supported()],
         "built": [cuda.get_arch_list(), cuda.get_gencode_flags(), torch.__config__.show()],
@@ -50,6 +66,8 @@ if "defer" in sys.argv:
 
     early = torch.cuda.get_device_properties(0)
     torch.cuda.init()
-    real = type(torch.cuda.get_device_properties()) is torch.cuda._CudaDeviceProperties
+    described = list(map(torch.cuda.get_device_properties, range(torch.cuda.device_count())))
+    real = type(described[0]) is torch.cuda._CudaDeviceProperties
+    real = real and [early == each for each in described] == [True] + [False] * (len(described) - 1)
     result.update(started=ask(), early=fields(early), real=real)
 print(json.dumps(result))

@@ -4,11 +4,13 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from inspect import isfunction, signature, unwrap
+from inspect import isfunction, isroutine, signature, unwrap
 from typing import Any
 
+from ..._backends import CATALOGUE
 from ..._detect import registry
 from ..._host import concluded, root
+from ..._host.process import Process
 from ..._records import Build, Device
 from ..tracker import tracker
 from ._intercept import Interception, listeners
@@ -34,6 +36,9 @@ class Runtime:
             sign = tracker.look(self.name).get(self.name)
             self._has_started = sign is not None and sign.stage != "uncertain"
         return self._has_started
+
+    def is_loaded(self) -> bool:
+        return bool(Process().libraries(*CATALOGUE[self.name].libraries))
 
     def visible(self) -> tuple[Device, ...]:
         """The devices that the driver shows under the present masks."""
@@ -63,8 +68,8 @@ class Runtime:
     ) -> None:
         """Until the start, have `answer` take the calls of one of a framework's functions.
 
-        One that is missing, or has other parameters than `answer`, is left alone. `starts` says
-        whether the framework's own would have started the runtime.
+        One that is missing, is a mock, or has other parameters than `answer`, is left alone.
+        `starts` says whether the framework's own would have started the runtime.
         """
 
         def handle(question: Interception, *arguments: object, **named: object) -> object:
@@ -83,7 +88,7 @@ class Runtime:
             return ask_framework()
 
         function = getattr(owner, name, None)
-        if callable(function) and _fits(answer, function):
+        if isroutine(function) and _fits(answer, function):
             Interception(owner, name, handle)
 
     def use(self, owner: object, name: str, after: Collection[str] | None = None) -> None:
@@ -96,7 +101,7 @@ class Runtime:
             with _using():
                 return use.original(*arguments, **named)
 
-        if callable(getattr(owner, name, None)):
+        if isroutine(getattr(owner, name, None)):
             Interception(owner, name, handle)
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ._runtime import Runtime, UnknownError, catch_up
-from ._torch_in_child import ask_torch
+from ._torch_in_child import ask_torch, require_a_gpu
 from ._torch_properties import DeviceProperties
 
 # These questions set up torch's own state too, without which its statistics are empty or fail.
@@ -23,21 +23,27 @@ def adapt(torch: Any) -> None:
     cuda, accelerator = torch.cuda, getattr(torch, "accelerator", None)
     runtime = Runtime("rocm") if torch.version.hip else Runtime("cuda", torch.version.cuda)
 
+    def current_device() -> int:
+        require_a_gpu(runtime)
+        return runtime.current_device()
+
     def get_device_properties(device: object = None) -> DeviceProperties:
+        require_a_gpu(runtime)
         index = cuda._get_device_index(device, optional=True)
         return DeviceProperties(torch, runtime.properties(index))
 
-    def if_cuda_is_the_accelerator(answer: object) -> object:
+    def require_cuda_as_the_accelerator() -> None:
         chosen = getattr(torch._C, "_accelerator_getAccelerator", lambda: None)()
         if chosen != torch.device("cuda"):
             raise UnknownError
-        return answer
 
     def get_accelerator() -> object:
-        return if_cuda_is_the_accelerator(torch.device("cuda" if runtime.count() else "cpu"))
+        require_cuda_as_the_accelerator()
+        return torch.device("cuda" if runtime.count() else "cpu")
 
     def current_device_index() -> object:
-        return if_cuda_is_the_accelerator(runtime.current_device())
+        require_cuda_as_the_accelerator()
+        return current_device()
 
     for package in (cuda, accelerator):
         for name in _STATISTICS:
@@ -65,7 +71,7 @@ def adapt(torch: Any) -> None:
     runtime.answer(torch._C, "_cuda_getDeviceCount", runtime.count)
     # Before the start torch counts with a management library, even where the runtime would fail.
     runtime.answer(cuda, "device_count", lambda: len(runtime.visible()), starts=False)
-    runtime.answer(cuda, "current_device", runtime.current_device)
+    runtime.answer(cuda, "current_device", current_device)
     runtime.answer(cuda, "get_device_properties", get_device_properties)
     runtime.answer(torch._C, "_get_accelerator", get_accelerator)
     runtime.answer(accelerator, "current_device_index", current_device_index)

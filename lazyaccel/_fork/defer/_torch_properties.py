@@ -1,7 +1,8 @@
 """Stands for torch's _CudaDeviceProperties, which only a started runtime can make."""
 
 from collections.abc import Mapping
-from typing import Any
+from functools import cache
+from typing import Any, NoReturn
 from uuid import UUID
 
 _IN_REPR = (
@@ -20,7 +21,7 @@ class DeviceProperties:
         object.__setattr__(self, "_torch", torch)
         vars(self).update({k: v for k, v in described.items() if hasattr(self.__class__, k)})
         if "uuid" in vars(self):
-            vars(self)["uuid"] = _Uuid(described["uuid"])
+            vars(self)["uuid"] = _uuid(described["uuid"])
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -35,14 +36,28 @@ class DeviceProperties:
     def _real(self) -> object:
         cuda = self._torch.cuda
         cuda.init()
-        # By its fields, since a mask set meanwhile may have given the device another index.
+        # A mask set meanwhile may have given the device another index.
         for real in map(cuda.get_device_properties, range(cuda.device_count())):
-            if all(str(getattr(real, k)) == str(v) for k, v in vars(self).items() if k in _IN_REPR):
+            if self == real:
                 return real
         raise RuntimeError(f"this {self.name} cannot be read further, since a mask now hides it")
 
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError(f"{name!r} of '_CudaDeviceProperties' object cannot be set")
+    def __eq__(self, other: object) -> bool:
+        """torch has one object for each device, so a device's properties equal each other."""
+        if not isinstance(other, self.__class__):
+            return NotImplemented
+        return all(str(getattr(other, k)) == str(v) for k, v in vars(self).items() if k in _IN_REPR)
+
+    def __hash__(self) -> int:
+        return hash(vars(self).get("name"))
+
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
+        raise AttributeError(f"{name!r} of '_CudaDeviceProperties' object cannot be changed")
+
+    __delattr__ = __setattr__
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError("cannot pickle 'torch._C._CudaDeviceProperties' object")
 
     def __repr__(self) -> str:
         fields = {name: getattr(self, name) for name in _IN_REPR if hasattr(self.__class__, name)}
@@ -65,3 +80,6 @@ class _Uuid:
 
     def __str__(self) -> str:
         return self._text
+
+
+_uuid = cache(_Uuid)  # As in torch, a device has one, which is equal only to itself.
