@@ -307,6 +307,16 @@ def test_statistics_start_the_runtime_only_if_a_question_would_have_set_torch_up
     assert shown(DEFERRED, code) == [expected, ["a generator"] * len(expected)]
 
 
+def test_what_a_simulated_machine_was_asked_starts_nothing_afterwards():
+    code = """
+        from lazyaccel.testing import simulate
+        with simulate(cuda=1):
+            cuda.current_device()
+        show(cuda.memory.memory_stats())
+    """
+    assert shown(DEFERRED, code) == []
+
+
 def test_the_generators_are_there_after_a_question_that_would_have_made_them(two_gpus):
     code = "show(cuda.default_generators[cuda.current_device()])"
     assert shown(DEFERRED, code) == "a generator"

@@ -15,8 +15,8 @@ from ..._records import Build, Device
 from ..tracker import tracker
 from ._intercept import Interception, listeners
 
-# The questions that the frameworks never got. Later code may count on their effects.
-_skipped: dict[Interception, Callable[[], object]] = {}
+# The questions that the frameworks never got, by machine. Later code may count on their effects.
+_skipped: dict[tuple[str, Interception], Callable[[], object]] = {}
 _thread = threading.local()
 
 
@@ -81,7 +81,7 @@ class Runtime:
                 with suppress(UnknownError, TypeError, AttributeError):
                     result = answer(*arguments, **named)
                     if starts:
-                        _skipped.setdefault(question, ask_framework)
+                        _skipped.setdefault((root(), question), ask_framework)
                         for listener in listeners:
                             listener()
                     return result
@@ -109,11 +109,12 @@ def catch_up(names: Collection[str] | None = None) -> None:
     """Put the skipped questions, or those with these names, to their frameworks after all."""
     if hasattr(_thread, "is_using"):
         return
-    for question, ask_framework in list(_skipped.items()):
-        if names is None or question.name in names:
+    for (machine, question), ask_framework in list(_skipped.items()):
+        # What a simulated machine was asked ends with it.
+        if machine in ("", root()) and (names is None or question.name in names):
             with _using(), suppress(Exception):  # The use that follows has the better error.
                 ask_framework()
-            _skipped.pop(question, None)
+            _skipped.pop((machine, question), None)
 
 
 @contextmanager
