@@ -56,14 +56,14 @@ class Tracker:
         self._pid = min(blind_forks - {os.getpid()}, default=os.getpid())
         self._fork_was_seen = False  # whether the parent was looked at just before the fork
 
-    def look(self, backend: str | None = None) -> dict[str, Sign]:
+    def look(self, backend: str | None = None, *, added: bool = True) -> dict[str, Sign]:
         """Read the process, and return the signs of one backend or of all, in priority order."""
         if self._pid != os.getpid():  # Native code forked, and ran no hook.
             self.inherit(seen=False)
         names = registry.backends() if backend is None else (registry.check_name(backend),)
         process = Process(fork_was_seen=self._fork_was_seen)
         signs = {name: self._update(name, process) for name in names}
-        for name, stage, pid in tuple(self.added):
+        for name, stage, pid in tuple(self.added) if added else ():
             if name in signs and not ((sign := signs[name]) and sign.stage == "inherited"):
                 signs[name] = Sign(stage if pid == os.getpid() else "inherited", _ADDED)
         return {name: sign for name, sign in signs.items() if sign is not None}

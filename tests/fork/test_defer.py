@@ -179,16 +179,25 @@ def test_rocm(install):
         assert shown(DEFERRED, code) == [[2, 2], "gfx942:sramecc+:xnack-", 64, True, []]
 
 
-@pytest.mark.parametrize("inherited", [False, True], ids=["started", "poisoned"])
-def test_after_a_start_the_framework_answers_for_itself(two_gpus, inherited):
+def test_after_a_start_the_framework_answers_for_itself(two_gpus, stand_in_cuda):
     code = f"""
-        from lazyaccel.testing import simulate_hazard
+        import ctypes
         before = {COUNTS}
-        with simulate_hazard("cuda", inherited={inherited}):
-            after = {COUNTS}
-        show([before, after, cuda.device_count.__code__.co_filename == cuda.__file__])
+        ctypes.CDLL("libcuda.so.1").cuInit(0)
+        show([before, {COUNTS}, cuda.device_count.__code__.co_filename == cuda.__file__])
     """
     assert shown(DEFERRED, code) == [[2, 2], [99, "own"], True]
+
+
+@pytest.mark.parametrize("inherited", [False, True], ids=["started", "poisoned"])
+def test_a_simulated_hazard_brings_no_real_start(two_gpus, inherited):
+    code = f"""
+        from lazyaccel.testing import simulate_hazard
+        with simulate_hazard("cuda", inherited={inherited}):
+            during = {COUNTS}
+        show([during, {COUNTS}, torch.asked])
+    """
+    assert shown(DEFERRED, code) == [[2, 2], [2, 2], []]
 
 
 def test_a_child_is_answered_until_its_parent_has_started(two_gpus, stand_in_cuda):

@@ -33,7 +33,7 @@ class Runtime:
     def has_started(self) -> bool:
         """Whether anyone has tried to start it, here or before a fork."""
         if not self._has_started:
-            sign = tracker.look(self.name).get(self.name)
+            sign = tracker.look(self.name, added=False).get(self.name)
             self._has_started = sign is not None and sign.stage != "uncertain"
         return self._has_started
 
