@@ -43,9 +43,8 @@ def _die_with_parent(lifeline: int) -> None:
 
     def exit_on_close() -> None:
         os.read(lifeline, 1)
-        if sys.platform != "win32":
-            os.kill(doomed, signal.SIGKILL)
-        os._exit(1)
+        # On Windows os._exit() unloads libraries, and can wait for a lock of a thread it has ended.
+        os.kill(doomed, signal.SIGTERM if sys.platform == "win32" else signal.SIGKILL)
 
     threading.Thread(target=exit_on_close, daemon=True).start()
 

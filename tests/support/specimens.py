@@ -168,7 +168,7 @@ def sound_answers(backend):
 
 def _are_among(visible, hardware):
     """Whether each is a device of the machine, and none is there twice."""
-    blank = lazyaccel.Device("cuda")  # of mixed models, in an order that is not known
+    blank = placed(lazyaccel.Device("cuda"))  # of mixed models, in an order that is not known
     shown = Counter(device.replace(index=None) for device in visible)
     del shown[blank]
     real = Counter(device.replace(index=None) for device in map(placed, hardware.devices))
