@@ -623,7 +623,7 @@ def test_what_cannot_be_pickled_fails_that_job_alone(make_pool):
     pool = make_pool(1)
     worker = pool.submit(os.getpid).result()
     for job, words in [
-        (pool.submit(lambda: 1), "local object"),
+        (pool.submit(id, (each for each in ())), "generator"),  # Not even cloudpickle can.
         (pool.submit(id, threading.Lock()), "cannot pickle"),
         (pool.submit(threading.Lock), "cannot pickle"),
         (pool.submit(id, Unloadable()), "no such device"),
