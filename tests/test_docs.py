@@ -14,10 +14,9 @@ PAGES = {
     page: page.read_text(encoding="utf-8")
     for page in (HOME / "README.md", *sorted(HOME.glob("docs/*.md")))
 }
+MARKS = {"import bitsandbytes": pytest.mark.wheels, "from torch": pytest.mark.slow}
 EXAMPLES = {
-    f"{page.stem}-{number}": pytest.param(
-        code, marks=[pytest.mark.wheels] * ("import bits" in code)
-    )
+    f"{page.stem}-{number}": pytest.param(code, marks=[MARKS[s] for s in MARKS if s in code])
     for page, text in PAGES.items()
     for number, code in enumerate(re.findall(r"^```py(?:thon)?\n(.*?)^```", text, re.M | re.S))
 }

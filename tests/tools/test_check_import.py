@@ -164,6 +164,7 @@ def test_a_start_on_a_native_thread_names_the_line_that_was_running(check, tmp_p
     assert found["starts"][0]["native_thread"]
 
 
+@pytest.mark.slow
 def test_the_deadlock_on_the_gil_ends_at_the_deadline(check, tmp_path):
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         pytest.skip("needs a GIL")
@@ -350,6 +351,7 @@ def test_the_assertion_fails_for_a_start_a_doubt_and_strict_output(install):
     assert os.environ == before
 
 
+@pytest.mark.slow
 def test_a_thread_that_never_ends_is_no_pass_but_an_idle_executor_is(check):
     never = "import threading; threading.Thread(target=threading.Event().wait).start()"
     assert check(never, "--timeout", "3")[0] == 2
@@ -379,6 +381,15 @@ def test_a_module_that_python_would_never_run_never_passes(tmp_path):
     done = cli("check-import", "time", cwd=tmp_path)
     assert done.returncode == 2
     assert "time.py did not run" in done.stdout
+
+
+@pytest.mark.parametrize(("reader", "imports"), [("tqdm.utils", 1), ("other.utils", 2)])
+def test_only_a_real_look_at_the_mask_repeats_the_import(check, tmp_path, reader, imports):
+    log = tmp_path / "imports"
+    files = {f"{reader.replace('.', '/')}.py": "import os\ndict(os.environ)"}
+    files[f"{reader.partition('.')[0]}/__init__.py"] = ""
+    code, _ = check(f"import {reader}\nopen({str(log)!r}, 'a').write('x')", files=files)
+    assert (code, log.read_text()) == (0, "x" * imports)
 
 
 def test_a_module_that_was_imported_before_the_check_runs_again(check):

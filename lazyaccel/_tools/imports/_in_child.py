@@ -74,7 +74,7 @@ def _on_reading(variables: list[str], tell: Callable[[], None]) -> None:
     encode = os.environ.encodekey
 
     def encode_watched(name: str) -> str:
-        if name in variables and not _is_our_own_look_up():
+        if name in variables and not _is_an_idle_look_up():
             os.environ.encodekey = encode
             tell()
         return encode(name)
@@ -82,10 +82,11 @@ def _on_reading(variables: list[str], tell: Callable[[], None]) -> None:
     os.environ.encodekey = encode_watched
 
 
-def _is_our_own_look_up() -> bool:
+def _is_an_idle_look_up() -> bool:
+    """Our own, or that of tqdm, which torch imports and which reads all variables for its own."""
     modules = (str(frame.f_globals.get("__name__")) for frame, _ in walk_stack(sys._getframe(2)))
     reader = next((name for name in modules if name not in ("os", "collections.abc")), "")
-    return reader.startswith(f"{PACKAGE}.")
+    return reader.startswith((f"{PACKAGE}.", "tqdm."))
 
 
 def _import(module: str) -> str | None:
