@@ -43,8 +43,11 @@ def _die_with_parent(lifeline: int) -> None:
 
     def exit_on_close() -> None:
         os.read(lifeline, 1)
-        # On Windows os._exit() unloads libraries, and can wait for a lock of a thread it has ended.
-        os.kill(doomed, signal.SIGTERM if sys.platform == "win32" else signal.SIGKILL)
+        if sys.platform == "win32":
+            # os._exit() unloads libraries there, and can wait for a thread that it has ended.
+            os.kill(doomed, signal.SIGTERM)
+        else:
+            os.kill(doomed, signal.SIGKILL)
 
     threading.Thread(target=exit_on_close, daemon=True).start()
 
