@@ -4,10 +4,9 @@ import pytest
 
 from support import native
 from support.running import shown, unshared
-from support.runtimes import CUDA, VERDICT
+from support.runtimes import CUDA, EXPERIMENT, VERDICT
 
 NO_DEVICE = 100
-EXPERIMENT = "show([verdict('cuda'), forked(lambda: verdict('cuda')), forked(cu_init)])"
 HARMED = ["failed", "poisoned", "SIGSEGV"]
 NVML = "ctypes.CDLL('libnvidia-ml.so.1').nvmlInit()"
 ROLL_OVER = "[ctypes.CDLL('libcuda.so.1').cuDriverGetVersion(None) for _ in range(100)]"
@@ -127,9 +126,14 @@ def test_a_daemon_keeps_the_address_space_of_a_successful_start(stand_in_cuda):
     assert shown(VERDICT, CUDA, reserve, DAEMONIZE, "show(verdict('cuda'))") == "poisoned"
 
 
-@pytest.mark.parametrize("has_log", [True, False])
-def test_a_parent_that_starts_after_an_unseen_fork_poisons_nobody(real_libcuda, has_log):
+@pytest.mark.parametrize(
+    ("first", "has_log"),
+    [("import lazyaccel", True), ("pass", True), ("pass", False)],
+    ids=["a seen fork", "an unseen fork", "an unseen fork with no log"],
+)
+def test_a_parent_that_starts_after_the_fork_poisons_nobody(real_libcuda, first, has_log):
     code = f"""
+        {first}
         ctypes.CDLL("libcuda.so.1"), os.eventfd(0), {has_log} or {ROLL_OVER}
         reader, writer = os.pipe()
         if os.fork() == 0:

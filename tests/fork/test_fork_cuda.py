@@ -4,10 +4,9 @@ import pytest
 
 from support import needs, nvml
 from support.running import really_on, shown
-from support.runtimes import CUDA, VERDICT
+from support.runtimes import CUDA, EXPERIMENT, VERDICT
 
 NO_DEVICE, NOT_INITIALIZED = 100, 3
-EXPERIMENT = "show([verdict('cuda'), forked(lambda: verdict('cuda')), forked(cu_init)])"
 LOAD = "ctypes.CDLL('libcuda.so.1')"
 BINDING = "from cuda.bindings import driver; driver"
 HARMLESS = [
@@ -56,26 +55,6 @@ def test_a_descendant_that_imports_lazyaccel_only_after_the_fork(real_libcuda, f
     check = f"ask = lambda: verdict('cuda'); show({fork})"
     assert shown(VERDICT, CUDA, "cu_init()", check) == "poisoned"
     assert shown(VERDICT, CUDA, LOAD, check) == "clean"
-
-
-def test_a_parent_that_starts_only_after_the_fork_does_not_count(real_libcuda):
-    found = shown(
-        VERDICT,
-        CUDA,
-        """
-        import lazyaccel
-        ctypes.CDLL("libcuda.so.1"), os.eventfd(0)
-        reader, writer = os.pipe()
-        if os.fork() == 0:
-            os.read(reader, 1)
-            show([verdict("cuda"), cu_init()])
-            os._exit(0)
-        cu_init()
-        os.write(writer, b"!")
-        os.wait()
-        """,
-    )
-    assert found == ["clean", NO_DEVICE]
 
 
 def test_a_fork_by_native_code_runs_no_hook(stand_in_cuda):

@@ -29,3 +29,6 @@ def use_opencl():
     queue.finish()
     return "works"
 """
+
+# The parent's verdict, a forked child's, and what becomes of a child that calls cuInit.
+EXPERIMENT = "show([verdict('cuda'), forked(lambda: verdict('cuda')), forked(cu_init)])"
