@@ -68,7 +68,7 @@ LABELS = (
 # Each copy that starts the driver adds a letter to a file.
 STARTS = """
 import ctypes, os, sys, lazyaccel
-from lazyaccel._fork import copies
+from lazyaccel._defer import copies
 serve, log = copies._serve, open("starts", "w")
 def counting(*arguments):
     serve(*arguments)

@@ -20,8 +20,8 @@ _PUBLIC = {
     "is_available is_built probe refresh",
     "_errors": "AlreadyInitializedError ForbiddenInitError InitCallbackError InitError "
     "LazyAccelError NoAcceleratorError PoisonedForkError UnsafeForkError UnsafeForkWarning",
-    "_fork.copies": "ask",
-    "_fork.defer": "defer",
+    "_defer.copies": "ask",
+    "_defer": "defer",
     "_fork.init": "init on_init",
     "_fork.policy": "fork_hazards in_bad_fork is_fork_safe is_initialized on_unsafe_fork "
     "require_fork_safe",
@@ -29,7 +29,7 @@ _PUBLIC = {
     "_host": "files",
     "_host.process": "Process",
     "_records": "Build Device Hazard Inventory Probe Sign",
-    "_tools.watch": "forbid_init watch",
+    "_tools.culprits.watch": "forbid_init watch",
     "_workers.claims": "claim",
     "_workers.context": "get_context",
     "_workers.launch": "mask_for pin worker_env",
@@ -52,7 +52,11 @@ else:
         try:
             module = __import__(_HOMES[name], globals(), fromlist=[name], level=1)
         except ModuleNotFoundError as error:
-            if error.name not in (f"{__name__}._tools", f"{__name__}._workers"):
+            if error.name not in (
+                f"{__name__}._defer",
+                f"{__name__}._tools",
+                f"{__name__}._workers",
+            ):
                 raise
             raise AttributeError(f"{name} is not in this copy, which lacks {error.name}") from None
         return globals().setdefault(name, getattr(module, name))

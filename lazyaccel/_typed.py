@@ -2,6 +2,8 @@
 
 from ._backends import Backend as Backend, builds as builds
 from ._backends.registry import backends as backends, register as register
+from ._defer import defer as defer
+from ._defer.copies import ask as ask
 from ._detect import (
     current as current,
     device_count as device_count,
@@ -25,8 +27,6 @@ from ._errors import (
     UnsafeForkError as UnsafeForkError,
     UnsafeForkWarning as UnsafeForkWarning,
 )
-from ._fork.copies import ask as ask
-from ._fork.defer import defer as defer
 from ._fork.init import init as init, on_init as on_init
 from ._fork.policy import (
     fork_hazards as fork_hazards,
@@ -47,8 +47,8 @@ from ._records import (
     Probe as Probe,
     Sign as Sign,
 )
+from ._tools.culprits.watch import forbid_init as forbid_init, watch as watch
 from ._tools.vendors import BackendTools as BackendTools, Finding as Finding, Trap as Trap
-from ._tools.watch import forbid_init as forbid_init, watch as watch
 from ._workers.claims import claim as claim
 from ._workers.context import get_context as get_context
 from ._workers.launch import (

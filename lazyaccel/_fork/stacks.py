@@ -11,8 +11,8 @@ from itertools import takewhile
 from traceback import FrameSummary, StackSummary, walk_stack
 from types import FrameType, FunctionType, ModuleType
 
+from .._defer._table import TABLE, in_force
 from .._words import plain
-from .defer._table import TABLE, in_force
 
 _HIDDEN = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ")
 _STANDARD_LIBRARY = os.path.dirname(walk_stack.__code__.co_filename) + os.sep

@@ -9,10 +9,11 @@ import threading
 import warnings
 from typing import Any
 
+from .. import _defer as defer
 from .._host import swallow
 from .._host.forks import is_being_imported
 from .._host.process import Process
-from . import defer, openmp
+from . import openmp
 from .policy import in_notebook, is_fork_safe
 
 _GUARD = "__name__ == '__main__'"

@@ -32,8 +32,8 @@ from typing import Any, NoReturn
 assert sys.platform == "linux"
 # ruff: noqa: E402
 from .._channel import Channel, main as child_main
+from .._defer import defer
 from .._fork import openmp
-from .._fork.defer import defer
 from .._fork.policy import fork_hazards
 from .._fork.start_method import thread_pool_owner
 from .._host import PACKAGE

@@ -13,7 +13,7 @@ from ._launching import PROGRAM_USAGE, add_program_arguments, add_question_optio
 from ._output import AddCommand, add_json_option, say, say_json
 
 if TYPE_CHECKING:
-    from .._tools.trace import Event, Trace
+    from .._tools.culprits.trace import Event, Trace
 
 _HEADLINES = {
     "start": "{backend} {was} started{where}",
@@ -47,7 +47,7 @@ def _check_import(arguments: argparse.Namespace) -> int:
 
     It needs no GPU. Exits 0 if no runtime started, 1 if one did, and 2 if it could not tell.
     """
-    from .._tools.imports import check_import, check_name, describe, describe_unwatched
+    from .._tools.culprits.imports import check_import, check_name, describe, describe_unwatched
 
     # The current folder counts, as it does for `python -c "import MODULE"`.
     from_here = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
@@ -84,7 +84,7 @@ def _trace(arguments: argparse.Namespace) -> int:
     Its Python children are traced too. The report goes to stderr, and the exit code is the
     program's.
     """
-    from .._tools.trace import Trace, end_as
+    from .._tools.culprits.trace import Trace, end_as
 
     def on_event(event: Event, is_descendant: bool) -> None:
         as_json = json.dumps(event, default=vars)

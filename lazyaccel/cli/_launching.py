@@ -31,12 +31,12 @@ def _run(arguments: argparse.Namespace) -> int:
     This process becomes the program, and its Python children are deferred too. The exit code is the
     program's own; or 127 if the command is not found, and 126 if it cannot be run.
     """
-    from .._fork.defer import check_question
+    from .._defer import check_question
     from .._tools import startup
 
     command = program_in(arguments)
     questions = map(check_question, arguments.question)
-    os.environ.update(startup.variables("DEFER", "_fork.defer:defer", *questions))
+    os.environ.update(startup.variables("DEFER", "_defer:defer", *questions))
     if startup.escapes(command, os.environ):
         complain("defer() will be off, because that Python is started with -E, -I or -S")
     return _become(command)

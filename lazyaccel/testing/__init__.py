@@ -48,7 +48,7 @@ def assert_import_clean(
     Example:
         >>> assert_import_clean("json", "csv", strict=True)
     """
-    from .._tools.imports import check_import, check_name, describe
+    from .._tools.culprits.imports import check_import, check_name, describe
 
     __tracebackhide__ = True  # pytest shows the caller's line instead.
     if not modules:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lazyaccel._fork.defer import TABLE
+from lazyaccel._defer import TABLE
 from support import needs
 from support.deferring import DEFER, DEFERRED, GPUS, small_torch, times_asked
 from support.running import HOME, run, shown

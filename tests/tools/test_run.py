@@ -138,7 +138,7 @@ def test_trace_and_run_combine(install, working_cuda):
 @needs.linux
 def test_a_python_that_has_no_lazyaccel(tmp_path):
     assert run("-m", "venv", "--without-pip", tmp_path / "other").returncode == 0
-    source = "import sys; print('lazyaccel._fork.defer' in sys.modules)"
+    source = "import sys; print('lazyaccel._defer' in sys.modules)"
     done = cli("run", tmp_path / "other/bin/python", "-c", source)
     assert (done.stdout, done.stderr) == ("True\n", "")
 

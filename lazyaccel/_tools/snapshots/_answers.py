@@ -11,8 +11,8 @@ from uuid import UUID
 
 from ... import _detect
 from ..._backends import registry
-from ..._fork.copies import Outcome, dumps
-from ..._fork.defer._likeness import Description
+from ..._defer._likeness import Description
+from ..._defer.copies import Outcome, dumps
 from ..._host import files
 from ..._records import Build, Device
 

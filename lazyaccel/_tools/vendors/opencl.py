@@ -10,7 +10,7 @@ from typing import Any
 
 from ..._backends.opencl import _runtime, _scan
 from ..._errors import InitError
-from .. import native
+from ..culprits import native
 from . import NUMBER, TEXT, BackendTools, Model, Trap
 
 _DEVICE_NOT_FOUND, _INVALID_VALUE = -1, -30

@@ -15,7 +15,7 @@ from typing import Any
 from ...._backends.cuda import _scan
 from ...._host.files import on_real_machine
 from ...._records import Device
-from ... import native
+from ...culprits import native
 from .. import Trap
 from ._driver_names import NAMES
 

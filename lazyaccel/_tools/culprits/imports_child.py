@@ -15,16 +15,18 @@ from itertools import dropwhile
 from traceback import FrameSummary, StackSummary, extract_tb, walk_stack
 from typing import Literal
 
-from .._backends import registry
-from .._channel import Channel
-from .._fork import defer, importing as imports_under_way, stacks
-from .._fork.defer._questions import listeners
-from .._fork.tracker import tracker
-from .._host import PACKAGE
-from .._host.forks import may_import
-from .._host.process import Process
-from .._records import Record
-from . import startup
+from ... import _defer as defer
+from ..._backends import registry
+from ..._channel import Channel
+from ..._defer import importing as imports_under_way
+from ..._defer._questions import listeners
+from ..._fork import stacks
+from ..._fork.tracker import tracker
+from ..._host import PACKAGE
+from ..._host.forks import may_import
+from ..._host.process import Process
+from ..._records import Record
+from .. import startup
 from .watch import Line, replacement, watcher
 
 Verdict = Literal["clean", "started", "refused", "unknown"]

@@ -4,9 +4,10 @@ import sys
 import warnings
 from importlib import import_module
 
-from ..._host import debug, swallow
-from ..._host.forks import is_being_imported, no_fork
-from .. import importing, openmp
+from .._fork import openmp
+from .._host import debug, swallow
+from .._host.forks import is_being_imported, no_fork
+from . import importing
 from ._table import TABLE, Row, in_force
 
 __all__ = ["TABLE", "check_question", "defer", "is_on"]

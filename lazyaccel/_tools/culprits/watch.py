@@ -10,15 +10,16 @@ from contextlib import contextmanager
 from functools import partial
 from traceback import FrameSummary, StackSummary
 
-from .._backends import Backend, registry
-from .._errors import ForbiddenInitError
-from .._fork import importing, stacks
-from .._fork.tracker import read_signs, tracker
-from .._host import swallow
-from .._host.forks import no_fork
-from .._host.process import Process
-from .._records import Record, Sign
-from .vendors import Trap
+from ..._backends import Backend, registry
+from ..._defer import importing
+from ..._errors import ForbiddenInitError
+from ..._fork import stacks
+from ..._fork.tracker import read_signs, tracker
+from ..._host import swallow
+from ..._host.forks import no_fork
+from ..._host.process import Process
+from ..._records import Record, Sign
+from ..vendors import Trap
 
 _PROGRESS = {"uncertain": 1, "failed": 2, "started": 3, "inherited": 3}
 

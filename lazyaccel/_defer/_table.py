@@ -2,7 +2,7 @@
 
 import re
 
-from ..._records import Record
+from .._records import Record
 
 
 class Row(Record):

@@ -17,10 +17,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from .._backends import registry
-from .._detect import is_available
-from .._host.process import parse_stat
-from . import startup
+from ..._backends import registry
+from ..._detect import is_available
+from ..._host.process import parse_stat
+from .. import startup
 from .trace_child import Event as Event
 from .watch import Line
 
@@ -58,7 +58,7 @@ class Trace:
             name = f"TRACE_{os.getpid()}"  # One trace can run inside another.
             env = {
                 **os.environ,
-                **startup.variables(name, "_tools.trace_child:begin", journal.name),
+                **startup.variables(name, "_tools.culprits.trace_child:begin", journal.name),
             }
             if startup.escapes(command, env):
                 self.escaped[" ".join(command)] = None

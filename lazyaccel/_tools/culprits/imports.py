@@ -15,16 +15,16 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from .._backends import Backend, registry
-from .._backends.plugins import Guarded
-from .._channel import pipe
-from .._child import Child, ChildError
-from .._detect import probe
-from .._fork.defer import check_question
-from .._fork.stacks import how_to_defer
-from .._host.files import ROOT_VARIABLE
+from ..._backends import Backend, registry
+from ..._backends.plugins import Guarded
+from ..._channel import pipe
+from ..._child import Child, ChildError
+from ..._defer import check_question
+from ..._detect import probe
+from ..._fork.stacks import how_to_defer
+from ..._host.files import ROOT_VARIABLE
+from ..snapshots import simulated_environment
 from .imports_child import Import, ImportCheck, Refusal, Start, Verdict
-from .snapshots import simulated_environment
 from .watch import Line, advise
 
 _DEFAULT_TIMEOUT = 120.0

@@ -22,10 +22,10 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 from .._channel import Channel, pipe
 from .._child import describe_exit, timeout
 from .._errors import LazyAccelError
+from .._fork import openmp
+from .._fork.tracker import tracker
 from .._host import PACKAGE, debug, is_from_a_signal_handler, swallow
 from .._records import Record
-from . import openmp
-from .tracker import tracker
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

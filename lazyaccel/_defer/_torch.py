@@ -13,13 +13,13 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from ..._host.forks import after_fork
-from ..copies import caller
-from ..policy import describe
-from ..tracker import tracker
+from .._fork.policy import describe
+from .._fork.tracker import tracker
+from .._host.forks import after_fork
 from ._intercept import Interception, can_intercept
 from ._likeness import describe_object
 from ._questions import Package, Question, catch_up, is_letting_through, let_through, locate
+from .copies import caller
 
 # The private names in a device module that this relies on.
 _STATE = {"_lazy_init", "_initialized", "_initialization_lock", "default_generators"}

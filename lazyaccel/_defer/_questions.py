@@ -9,22 +9,22 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
-from ..._backends import CATALOGUE, registry
-from ..._host import VariableError, debug, files, swallow
-from ..._host.cache import (
+from .._backends import CATALOGUE, registry
+from .._fork.tracker import tracker
+from .._host import VariableError, debug, files, swallow
+from .._host.cache import (
     UntilRefresh,
     cached,
     cached_until_variables_change,
     watch_variables,
     watched_values,
 )
-from ..._host.forks import after_fork
-from ..._records import Sign
-from .. import copies
-from ..copies import CopyError, Outcome
-from ..tracker import tracker
+from .._host.forks import after_fork
+from .._records import Sign
+from . import copies
 from ._intercept import Interception, can_intercept
 from ._table import Row
+from .copies import CopyError, Outcome
 
 #: Each is called with a question's name and its answer, when that may have spared a start.
 listeners: list[Callable[[str, object], object]] = []
@@ -281,7 +281,7 @@ def let_through(call: Callable[[], Any], *, catching_up: bool = False) -> Any:
         _passing.discard(thread)
         after = tracker.look(added=False)
         for name in after.keys() - before.keys():
-            from ..stacks import capture
+            from .._fork.stacks import capture
 
             tracker.origins.setdefault(name, capture())
         _end_the_started(after)

@@ -7,13 +7,13 @@ import sys
 from traceback import StackSummary
 from typing import Any, Literal, NoReturn
 
-from .._fork import stacks
-from .._fork.policy import is_lasting_fork
-from .._fork.tracker import tracker
-from .._host import swallow
-from .._host.forks import after_fork
-from .._records import Record
-from . import startup
+from ..._fork import stacks
+from ..._fork.policy import is_lasting_fork
+from ..._fork.tracker import tracker
+from ..._host import swallow
+from ..._host.forks import after_fork
+from ..._records import Record
+from .. import startup
 from .watch import Line, advise, backends, replacement, watch, watcher
 
 # Where the arguments and the variables are, in each audit event that starts a program.

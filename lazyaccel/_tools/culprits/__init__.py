@@ -1,0 +1,1 @@
+"""Finds the line that starts a runtime: `watch`, `trace` and `check-import`."""
