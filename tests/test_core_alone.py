@@ -18,7 +18,7 @@ BEYOND_THE_CORE = ("_tools", "_workers", "cli", "testing", "_pyinstaller")
 CORE_TESTS = (
     *("backends/test_cuda_files.py", "backends/test_opencl.py"),
     *("detect/test_builds.py", "detect/test_choice.py"),
-    *("fork/test_ask.py", "fork/test_defer.py", "fork/test_driver_log.py", "fork/test_init.py"),
+    *("fork/test_driver_log.py", "fork/test_init.py"),
     *("fork/test_fork_opencl.py", "fork/test_fork_rocm.py"),
 )
 

@@ -228,7 +228,7 @@ def test_a_start_counts_however_the_import_ends(check, ending):
 
 
 def test_a_platform_that_cannot_be_watched_never_passes(check):
-    site = "import lazyaccel._tools.culprits.native as native\nnative._LITTLE_ENDIAN_64 = b'another processor'"
+    site = "from lazyaccel._tools.culprits import native\nnative._LITTLE_ENDIAN_64 = b'another CPU'"
     code, found = check("", files={"sitecustomize.py": site})
     assert code == 2
     assert "cannot be watched" in found["problem"]
