@@ -21,13 +21,15 @@ from .._host.cache import (
 )
 from .._host.forks import after_fork
 from .._records import Sign
-from . import copies
+from . import copies, starts
 from ._intercept import Interception, can_intercept
 from ._table import Row
 from .copies import CopyError, Outcome
 
 #: Each is called with a question's name and its answer, when that may have spared a start.
 listeners: list[Callable[[str, object], object]] = []
+#: Each is offered a question's name and arguments, and may answer in its package's place.
+stand_ins: list[Callable[[str, tuple[object, ...]], Outcome | None]] = []
 
 _packages: list["Package"] = []
 _passing: set[int] = set()  # the threads that are inside a call which was let through
@@ -173,7 +175,10 @@ class Question:
                 _watch_settings(self.package.row)
                 settings = _present_settings()
                 from_a_copy = partial(self._outcome, key, args, kwargs)
-                outcome = files.answer(self.name, (*args, *kwargs.values()), from_a_copy)
+                arguments = (*args, *kwargs.values())
+                offers = (stand_in(self.name, arguments) for stand_in in stand_ins)
+                outcome = next(filter(None, offers), None)
+                outcome = outcome or files.answer(self.name, arguments, from_a_copy)
             value: Any = outcome and outcome.load()
         except (CopyError, VariableError) as error:
             swallow(error)
@@ -274,6 +279,8 @@ def let_through(call: Callable[[], Any], *, catching_up: bool = False) -> Any:
         _drop_the_uninherited()
     try:
         _passing.add(thread)
+        for prepare in () if tracker.is_copy else tuple(starts.before):
+            prepare()
         if catching_up:
             catch_up()
         return call()
@@ -285,6 +292,9 @@ def let_through(call: Callable[[], Any], *, catching_up: bool = False) -> Any:
 
             tracker.origins.setdefault(name, capture())
         _end_the_started(after)
+        for name, sign in () if tracker.is_copy else after.items():
+            for announce in tuple(starts.after) if sign.stage == "started" else ():
+                announce(name)
 
 
 def is_letting_through() -> bool:

@@ -32,6 +32,10 @@ class Row(Record):
     #: The variables that change the answers, beside the backends' own.
     settings: tuple[str, ...] = ()
 
+    def question_names(self) -> list[str]:
+        """Each question's "module:attribute"."""
+        return list(self.names(f"{self.lasting} {self.idle} {self.fresh}"))
+
     def names(self, column: str) -> dict[str, str]:
         """Each full name in a column, with the "()" or "(i)" that follows it."""
         found = re.findall(r"([^\s(]+)(\(i?\))?", column)
