@@ -89,6 +89,10 @@ class Device(Record):
     allowed or not. `integrated` means part of the processor, and `compute_units` are SMs or CUs.
     `dtypes` says which of "float16", "bfloat16" and "float8" the hardware computes in. `pci_id`
     gives the vendor and the model, as in "10de:2330".
+
+    `peers` are the PCI addresses of the devices that it reaches over NVLink or xGMI, in bus order.
+    `fabric` is a name that the GPUs of one multi-node NVLink clique share. `confidential` is
+    whether confidential computing is on.
     """
 
     _counted = {"cpus": "CPUs"}
@@ -110,6 +114,9 @@ class Device(Record):
     dtypes: tuple[str, ...] | None = None
     mask_id: str | None = None
     pci_id: str | None = None
+    peers: tuple[str, ...] | None = None
+    fabric: str | None = None
+    confidential: bool | None = None
 
 
 class Build(Record):
