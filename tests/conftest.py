@@ -21,7 +21,8 @@ IS_HARDWARE = GPU_NODES and "MODEL_GPUS" not in os.environ  # pytest itself may 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("wheels") or {"torch", "pocl"} & set(item.fixturenames):
+        marks = {mark.name for mark in item.iter_markers()}
+        if marks & {"wheels", "full"} or {"torch", "pocl"} & set(item.fixturenames):
             item.add_marker("slow")
 
 

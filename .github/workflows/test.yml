@@ -34,3 +34,4 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: git config --global --add safe.directory '*'
       - run: bash .ci/run
+      - run: bash .ci/full
