@@ -20,8 +20,7 @@ _HELP = f"{_MARKER}(backend=None, count=1): skip unless this process can see tha
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if _HELP not in config.getini("markers"):  # It may be loaded under both of its names.
-        config.addinivalue_line("markers", _HELP)
+    config.addinivalue_line("markers", _HELP)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -11,7 +11,8 @@ from ._host import forks as _forks
 
 __version__ = "0.3.0"
 
-# Each module is imported when one of its names is first used.
+# Each module is imported when one of its names is first used. Whoever vendors the core deletes
+# some of them.
 _PUBLIC = {
     "_backends": "Backend",
     "_backends.registry": "backends register",
@@ -21,6 +22,8 @@ _PUBLIC = {
     "_errors": "AlreadyInitializedError ForbiddenInitError InitCallbackError InitError "
     "LazyAccelError NoAcceleratorError PoisonedForkError UnsafeForkError UnsafeForkWarning",
     "_defer.copies": "ask",
+    "_workers.cure": "defer",  # It adds the options about workers to the next one.
+    "_defer.switch": "defer",
     "_defer": "defer",
     "_fork.init": "init on_init",
     "_fork.policy": "fork_hazards in_bad_fork is_fork_safe is_initialized on_unsafe_fork "
@@ -41,28 +44,27 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._typed import *  # noqa: F403
 else:
-    _HOMES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
-    __all__ = sorted(_HOMES)
 
     def __getattr__(name):
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "__all__":
+            return __dir__()
         if "typing" in sys.modules:  # On 3.14, traceback fails to load while typing is half-loaded.
             __import__("typing")  # That waits for the thread which is importing it.
-        try:
-            module = __import__(_HOMES[name], globals(), fromlist=[name], level=1)
-        except ModuleNotFoundError as error:
-            if error.name not in (
-                f"{__name__}._defer",
-                f"{__name__}._tools",
-                f"{__name__}._workers",
-            ):
-                raise
-            raise AttributeError(f"{name} is not in this copy, which lacks {error.name}") from None
-        return globals().setdefault(name, getattr(module, name))
+        for home in (home for home, names in _PUBLIC.items() if name in names.split()):
+            try:
+                return globals().setdefault(name, getattr(_host.load(home), name))
+            except ModuleNotFoundError as error:
+                if not f"{__name__}.{home}.".startswith(f"{error.name}."):
+                    raise
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():
-        return sorted(_HOMES)
+        from importlib.util import find_spec
+
+        def is_here(home):
+            return all(find_spec(f".{each}", __name__) for each in (home.split(".")[0], home))
+
+        return sorted({name for home in filter(is_here, _PUBLIC) for name in _PUBLIC[home].split()})
 
 
 def _before_fork() -> None:
@@ -73,6 +75,10 @@ def _before_fork() -> None:
 
         tracker.look()
         _forks.blind_forks.discard(os.getpid())
+        if _forks.is_deferring:
+            from ._fork import openmp
+
+            openmp.release()
     except BaseException as error:  # The fork goes on, and its child is not taken for safe.
         _forks.blind_forks.add(os.getpid())
         if not isinstance(error, Exception):

@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Callable
 from importlib import import_module
 
-from ._host import is_from_a_signal_handler
+from ._host import swallow
 from ._host.forks import after_fork
 
 TYPE_CHECKING = False
@@ -44,8 +44,16 @@ class ChannelError(Exception):
     """The other end broke the protocol."""
 
 
+class Closed(EOFError):
+    """The other end has gone."""
+
+
+class Overdue(TimeoutError):
+    """Our own deadline has passed. A plain TimeoutError is the host's time limit."""
+
+
 class Channel:
-    """One end. It raises EOFError when the other has gone, and TimeoutError at a deadline.
+    """One end. It raises Closed when the other has gone, and Overdue at a deadline.
 
     A deadline is a `time.monotonic()` value. After any error the channel is of no more use.
     `peer_is_alive` ends a wait even when some third process keeps the dead peer's pipe open.
@@ -88,21 +96,20 @@ class Channel:
             except BlockingIOError:
                 self._wait(self._writer, deadline)
             except OSError as error:  # EPIPE, which Windows spells EINVAL
-                if is_from_a_signal_handler(error):
-                    raise
-                raise EOFError from error
+                swallow(error)
+                raise Closed from error
 
     def _read(self, size: int, deadline: float | None) -> bytes:
         received = io.BytesIO(bytes(size))  # Joining chunks, or growing, can take twice the memory.
         while left := size - received.tell():
             self._wait(self._reader, deadline)
             if not received.write(read(self._reader, min(left, _CHUNK))):
-                raise EOFError
+                raise Closed
         return received.getvalue()
 
     def _wait(self, descriptor: int, deadline: float | None) -> None:
         if descriptor < 0:
-            raise EOFError
+            raise Closed
         if sys.platform == "win32" and deadline is None:
             return  # A blocking read is prompter than polling, and no fork can hold the pipe open.
         writing = descriptor == self._writer
@@ -111,9 +118,9 @@ class Channel:
             if is_ready(descriptor, writing, max(0, min(left, _CHECK_PEER_EVERY))):
                 return
             if not self._peer_is_alive() and not is_ready(descriptor, writing, 0):
-                raise EOFError
+                raise Closed
             if left <= 0:
-                raise TimeoutError
+                raise Overdue
 
 
 if sys.platform == "win32":
@@ -145,8 +152,7 @@ if sys.platform == "win32":
                     return False
                 time.sleep(0.002)
         except OSError as error:  # It is closed, which the read will report.
-            if is_from_a_signal_handler(error):
-                raise
+            swallow(error)
         return True
 
 else:

@@ -11,20 +11,12 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 
-from ._channel import STARTING_VARIABLE, Channel, ChannelError, pipe
+from ._channel import STARTING_VARIABLE, Channel, ChannelError, Closed, Overdue, pipe
 from ._errors import LazyAccelError
-from ._host import (
-    PACKAGE,
-    VariableError,
-    debug,
-    files,
-    is_from_a_signal_handler,
-    is_shortage,
-    swallow,
-)
+from ._host import PACKAGE, VariableError, debug, files, is_ours, is_shortage, swallow
 from ._host.cache import clear_cache
 from ._host.forks import after_fork, no_fork
 from ._records import Record
@@ -108,11 +100,8 @@ class Child:
                 self._channel = Channel(reader, writer, self.is_alive)
                 ours.pop_all()
                 _running.add(self)
-        except TimeoutError:  # The host's signal handler raised it.
-            raise
-        except (OSError, ValueError) as error:
-            if is_from_a_signal_handler(error):
-                raise
+        except Exception as error:  # An audit hook or a patched Popen may refuse with any error.
+            swallow(error)
             raise ChildError(f"could not start: {error}") from error
         debug(f"child {self.pid} has started, to run {target}{list(arguments) or ''}")
 
@@ -127,34 +116,31 @@ class Child:
         """Send one message. That the child has died may show only at the next `receive`."""
         try:
             self._channel.send(payload, _deadline(timeout))
-        except (EOFError, TimeoutError) as error:
+        except (Closed, Overdue) as error:
             raise self._explain(error, timeout) from None
 
     def receive(self, limit: int, timeout: float | None = None) -> bytes:
         """The child's next message, of at most `limit` bytes, within `timeout` seconds."""
         try:
             return self._channel.receive(limit, _deadline(timeout))
-        except (EOFError, TimeoutError, ChannelError) as error:
+        except (Closed, Overdue, ChannelError) as error:
             raise self._explain(error, timeout) from None
 
     def wait(self, timeout: float) -> bool:
         """Give the child time to end by itself, and say whether it has."""
-        try:
+        with suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout)
-        except subprocess.TimeoutExpired as error:
-            if is_from_a_signal_handler(error):
-                raise
         return not self.is_alive()
 
     def kill(self) -> None:
         """Kill the child and what it started. Safe while another thread waits on it."""
         if self not in _running:
             return
-        with _ignoring_os_errors():
+        with suppress(ProcessLookupError, PermissionError):
             # If it has died and its pid exists, then another process has been given that pid.
             if sys.platform != "win32" and (self.is_alive() or not _exists(self.pid)):
                 os.killpg(self.pid, signal.SIGKILL)
-        with _ignoring_os_errors():
+        with suppress(ProcessLookupError, PermissionError):
             self._process.kill()  # It may lead no group, or not yet.
 
     def close(self) -> None:
@@ -192,13 +178,9 @@ class Child:
             os.close(descriptor)
 
     def _explain(self, error: Exception, timeout: float | None) -> ChildError:
-        if is_from_a_signal_handler(error):  # The host's time limit may raise TimeoutError too.
-            raise error
         if isinstance(error, ChannelError):
             return ChildError(str(error))
-        if isinstance(error, TimeoutError):
-            if timeout is None:  # The host's signal handler raised it.
-                raise error
+        if isinstance(error, Overdue):
             return ChildError(f"gave no answer in {timeout:g} s")
         if not self.wait(_EXIT_GRACE):
             return ChildError("closed its pipe without answering")
@@ -211,8 +193,7 @@ class Child:
 
 def _name_in_child(target: str) -> str:
     """What a child calls one of our modules or functions."""
-    is_ours = target.startswith(f"{PACKAGE}.")
-    return _NAME_IN_CHILD + target.removeprefix(PACKAGE) if is_ours else target
+    return _NAME_IN_CHILD + target.removeprefix(PACKAGE) if is_ours(target) else target
 
 
 def describe_exit(code: int) -> str:
@@ -223,8 +204,7 @@ def describe_exit(code: int) -> str:
         return f"exited with code {code}"
     try:
         return f"was killed by {signal.Signals(-code).name}"
-    except ValueError as error:
-        swallow(error)
+    except ValueError:
         return f"was killed by signal {-code}"
 
 
@@ -234,21 +214,10 @@ def reap() -> None:
         _unreaped[:] = [process for process in _unreaped if process.poll() is None]
 
 
-@contextmanager
-def _ignoring_os_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if is_from_a_signal_handler(error):
-            raise
-
-
 def _exists(pid: int) -> bool:
     try:
         os.kill(pid, 0)
-    except ProcessLookupError as error:
-        if is_from_a_signal_handler(error):
-            raise
+    except ProcessLookupError:
         return False
     return True
 
@@ -277,8 +246,7 @@ def _environment(changes: Mapping[str, str | None]) -> dict[str, str]:
 def _means_the_same(entry: str) -> bool:
     try:
         return os.path.isabs(entry) or os.path.abspath(entry) in sys.path
-    except OSError as error:  # The current folder has been deleted.
-        swallow(error)
+    except FileNotFoundError:  # The current folder has been deleted.
         return False
 
 
@@ -353,9 +321,8 @@ def call(
         if is_shortage(error.__cause__) or isinstance(error.__cause__, BlockingIOError):
             clear_cache()  # Descriptors or processes ran out. No caller may keep this answer.
         answer = {"failure": str(error)}
-    except Exception as error:  # A host may have patched what we use. It costs this answer alone.
-        swallow(error)
-        answer = {"failure": f"could not be asked ({type(error).__name__}: {error})"}
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        answer = {"failure": "sent something that is not an answer"}
     if "failure" in answer:
         debug(f"the child for {target} {answer['failure']}")
     return answer

@@ -1,10 +1,11 @@
 """The public names as type checkers and editors see them. Nothing imports it at run time."""
 
-from ._backends import Backend as Backend, builds as builds
+from ._backends import Backend as Backend
 from ._backends.registry import backends as backends, register as register
 from ._defer import defer as defer
 from ._defer.copies import ask as ask
 from ._detect import (
+    builds as builds,
     current as current,
     device_count as device_count,
     device_type as device_type,

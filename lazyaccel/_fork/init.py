@@ -7,10 +7,10 @@ from collections.abc import Callable
 from .._backends import registry
 from .._detect import current
 from .._errors import InitCallbackError, InitError, PoisonedForkError
-from .._host import is_from_a_signal_handler
+from .._host import is_the_hosts
 from .._host.forks import after_fork
 from .._records import Sign
-from .policy import describe, in_bad_fork, is_initialized, remedy
+from .policy import describe, in_bad_fork, is_initialized
 from .tracker import tracker
 
 # Each callback with the place that queued it.
@@ -37,20 +37,13 @@ def init(backend: str | None = None, *, force: bool = False) -> None:
     """
     name = current(required=True) if backend is None else backend
     if not force and in_bad_fork(name):
+        from .advice import remedy
+
         raise PoisonedForkError(
             f"cannot start {name} in this process, which was forked too late; it would hang or "
             f"crash:\n{describe(tracker.hazards(name))}\n{remedy()}"
         )
-    with _lock:
-        if name in _busy:  # called from a callback, or by the runtime as it starts
-            return
-        try:
-            _busy.add(name)
-            if name not in _forced and not is_initialized(name):
-                _start(name)
-            _run_callbacks(name)
-        finally:
-            _busy.discard(name)
+    _settle(name, start=True)
 
 
 def on_init(backend: str, callback: Callable[[], object]) -> None:
@@ -74,7 +67,26 @@ def on_init(backend: str, callback: Callable[[], object]) -> None:
     place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
     _queues.setdefault(backend, []).append((callback, place))
     if backend in _forced or is_initialized(backend):
-        init(backend, force=backend in _forced)
+        run_callbacks(backend)
+
+
+def run_callbacks(name: str) -> None:
+    """Run what is queued for a runtime that has started, whoever started it."""
+    if _queues.get(name):
+        _settle(name, start=False)
+
+
+def _settle(name: str, *, start: bool) -> None:
+    with _lock:
+        if name in _busy:  # called from a callback, or by the runtime as it starts
+            return
+        try:
+            _busy.add(name)
+            if start and name not in _forced and not is_initialized(name):
+                _start(name)
+            _empty_queue(name)
+        finally:
+            _busy.discard(name)
 
 
 def _start(name: str) -> None:
@@ -100,14 +112,14 @@ def _start(name: str) -> None:
         _forced.add(name)
 
 
-def _run_callbacks(name: str) -> None:
+def _empty_queue(name: str) -> None:
     queue = _queues.setdefault(name, [])
     while queue:
         callback, place = queue.pop(0)
         try:
             callback()
         except Exception as error:
-            if is_from_a_signal_handler(error):
+            if is_the_hosts(error):
                 raise
             raise InitCallbackError(
                 f"the {name} callback queued at {place} raised {type(error).__name__}: {error}\n"

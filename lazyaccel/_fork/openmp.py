@@ -4,9 +4,9 @@ LLVM's and Intel's runtimes start new ones.
 """
 
 import os
-import platform
+import sys
 
-from .._host import hints, swallow
+from .._host import forks, hints, swallow
 from .._host.forks import after_fork
 from .._host.process import Process
 
@@ -42,7 +42,7 @@ def release_before_forks() -> None:
 
 def would_hang(process: Process) -> bool:
     """Whether a child that this process forked now could hang in its first parallel region."""
-    if _releases_before_forks and _pauses(process) is not None:
+    if (forks.is_deferring or _releases_before_forks) and _pauses(process) is not None:
         return False
     return has_workers(process)
 
@@ -87,7 +87,8 @@ def _workers(process: Process) -> list[list[int] | None]:
 def _is_worker(call: list[int] | None, spans: list[range]) -> bool:
     if call is None:  # They spin before they sleep.
         return True
-    if platform.machine() == "x86_64":  # Only there does libgomp make the system call itself.
+    # Only on x86-64 does libgomp make the system call itself.
+    if sys.platform == "linux" and os.uname().machine == "x86_64":
         return any(call[-1] in span for span in spans)
     # A bare futex wait with no timeout. Most other pools sleep on condition variables.
     return (call[2], call[4]) == (_FUTEX_WAIT_PRIVATE, 0)

@@ -131,17 +131,13 @@ def describe(hazards: Iterable[Hazard]) -> str:
 
 
 def _unsafe_message(hazards: tuple[Hazard, ...]) -> str:
+    from .advice import remedy
+
     verb = "has" if any(hazard.certain for hazard in hazards) else "may have"
     return (
         f"a device runtime {verb} started, so a forked child that uses the device can hang or "
         f"crash:\n{describe(hazards)}\n{remedy()}"
     )
-
-
-def remedy() -> str:
-    if in_notebook():
-        return "Restart the kernel, and fork before running that: nothing else stops a runtime."
-    return 'Fork before that, or use the "spawn" start method.'
 
 
 def in_notebook() -> bool:

@@ -47,29 +47,40 @@ def debug(text: str) -> None:
 
 
 def swallow(error: BaseException) -> None:
-    """Call this first in each `except` that carries on. It raises an error that is the host's.
-
-    A signal handler can raise anything at any line, as Celery's time limit does.
-    """
-    if is_from_a_signal_handler(error):
+    """Call this first in each `except` that carries on. It raises an error that is the host's."""
+    if is_the_hosts(error):
         raise error
     for callback in on_shortage if is_shortage(error) else ():
         callback()
     # A missing file is an ordinary answer.
     if not isinstance(error, FileNotFoundError) and _is_debugging():
-        debug(f"{sys._getframe(1).f_code.co_name}() ignores {error!r}")
+        debug(f"ignored {error!r}")
 
 
-def is_from_a_signal_handler(error: BaseException) -> bool:
-    """Python passes a handler the frame that it interrupted, so look for a frame holding that."""
-    step = error.__traceback__
-    while step and (inner := step.tb_next):
-        for value in tuple(inner.tb_frame.f_locals.values()):
-            arguments = value if type(value) is tuple else (value,)
-            if any(each is step.tb_frame for each in arguments):
-                return True
-        step = inner
-    return False
+def is_the_hosts(error: BaseException) -> bool:
+    """Whether it is of a class that one of the host's signal handlers would raise.
+
+    A handler can raise at any line, as Celery's time limit does. A narrow `except` lets that pass.
+    This is for those that cannot be narrow: OSError includes TimeoutError, and a plugin or a
+    callback may fail in any way.
+    """
+    if (isinstance(error, OSError) and error.errno) or is_ours(type(error).__module__):
+        return False
+    import _signal  # type: ignore[import-not-found]  # `signal` would import enum.
+
+    handlers = filter(callable, map(_signal.getsignal, _signal.valid_signals()))
+    modules = (getattr(getattr(each, "func", each), "__module__", None) or "" for each in handlers)
+    packages = {each.partition(".")[0] for each in modules if not is_ours(each)} - {"_signal"}
+    if isinstance(error, TimeoutError | SystemExit):
+        return bool(packages)
+    return type(error).__module__.partition(".")[0] in packages
+
+
+is_from_a_signal_handler = is_the_hosts
+
+
+def is_ours(module: str) -> bool:
+    return f"{module}.".startswith(f"{PACKAGE}.")
 
 
 def is_shortage(error: BaseException | None) -> bool:

@@ -8,7 +8,7 @@ import os
 from _collections_abc import Callable, Hashable, Iterable
 from _thread import RLock, get_ident
 
-from . import hints, is_from_a_signal_handler, on_shortage
+from . import hints, on_shortage
 from .files import ROOT_VARIABLE, on_real_machine, root
 from .forks import after_fork
 
@@ -63,11 +63,10 @@ def cached_until_variables_change(function: "hints.Function") -> "hints.Function
             kept = _answers[function, arguments]
             if os.environ is kept.environ and kept.lacks(kept.unset) and kept.then <= kept.now:
                 return kept.value
-        except (KeyError, TypeError) as error:
-            if is_from_a_signal_handler(error):
-                raise
-            if isinstance(error, TypeError):  # An argument cannot be hashed.
-                return function(*arguments)  # It has the better error.
+        except KeyError:
+            pass
+        except TypeError:  # An argument cannot be hashed, for which it has the better error.
+            return function(*arguments)
         if get_ident() in on_real_machine:
             return function(*arguments)
         # It is stored first, so that a call of forget_answers() meanwhile discards it.

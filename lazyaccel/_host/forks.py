@@ -18,6 +18,8 @@ no_fork = RLock()
 blind_forks: set[int] = set()
 #: The threads that are about to fork, and so must wait for no other.
 forking: set[int] = set()
+#: Whether `defer()` is on, which sets this. OpenMP's workers are then ended before each fork.
+is_deferring = False
 
 _resets: list[Callable[[], object]] = [forking.clear]
 

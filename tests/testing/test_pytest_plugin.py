@@ -29,17 +29,9 @@ def test_loaded():
 """)
 
 
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ("-p lazyaccel.testing.plugin", "1 skipped"),
-        ("-p lazyaccel.testing.plugin -p lazyaccel", "1 skipped"),
-        ("-p no:lazyaccel", "1 error"),
-    ],
-)
-def test_its_released_names(run_pytest, machine, options, expected):
-    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": ""} if "no:" in options else {}
-    assert expected in run_pytest(FAILING.format("('cuda')"), *options.split(), **env)
+def test_it_can_be_turned_off(run_pytest, machine):
+    test = FAILING.format("('cuda')")
+    assert "1 error" in run_pytest(test, "-p", "no:lazyaccel", PYTEST_DISABLE_PLUGIN_AUTOLOAD="")
 
 
 @pytest.mark.parametrize(
