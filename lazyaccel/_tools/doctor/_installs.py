@@ -15,7 +15,8 @@ from typing import Any
 from ..._backends import builds, device_code, registry
 from ..._host import packages
 from ..._host.cache import cached
-from ..vendors import TORCH_FAMILY, Finding
+from ..vendors import Finding
+from ..vendors._cards import TORCH_FAMILY
 from . import _loader
 from ._distributions import HAS_PACKAGING, Distribution, installed
 

@@ -11,7 +11,7 @@ from typing import Any
 from ..._backends.opencl import _runtime, _scan
 from ..._errors import InitError
 from ..culprits import native
-from . import NUMBER, TEXT, BackendTools, Model, Trap
+from ._contract import NUMBER, TEXT, BackendTools, Model, Trap
 
 _DEVICE_NOT_FOUND, _INVALID_VALUE = -1, -30
 _LAYER_API_VERSION, _LAYER_API_100 = 0x4240, 100

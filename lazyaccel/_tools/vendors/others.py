@@ -7,7 +7,8 @@ from ..._backends import hpu, mlu, mps, musa, neuron, npu, tpu
 from ..._backends._numbered import NumberedNodes
 from ..._host import files
 from ..._records import Build, Inventory
-from . import NUMBER, TEXT, BackendTools, Finding, Model, is_arm
+from ._cards import is_arm
+from ._contract import NUMBER, TEXT, BackendTools, Finding, Model
 
 _MPS_PLUGINS = {"jax": "jax-mps", "tensorflow": "tensorflow-metal"}
 

@@ -10,20 +10,8 @@ from ..._backends.rocm import _hip, _mask, _runtime, _scan, can_run
 from ..._errors import InitError
 from ..._host import files, packages
 from ..._records import Build, Device, Inventory
-from . import (
-    NOT_LISTED,
-    NUMBER,
-    TEXT,
-    TORCH_FAMILY,
-    BackendTools,
-    Finding,
-    Model,
-    from_index,
-    how_to_allow,
-    idle_cards,
-    listing_of,
-    look_up,
-)
+from ._cards import TORCH_FAMILY, from_index, how_to_allow, idle_cards
+from ._contract import NOT_LISTED, NUMBER, TEXT, BackendTools, Finding, Model, listing_of, look_up
 
 # The GPUs that run the code of another, under HSA_OVERRIDE_GFX_VERSION.
 _KIN = (("gfx900", "gfx902", "gfx909", "gfx90c"), "gfx101", "gfx103", "gfx110", "gfx115", "gfx120")

@@ -8,19 +8,8 @@ from ..._child import ask
 from ..._errors import InitError
 from ..._host import files, pci
 from ..._records import Build, Inventory
-from . import (
-    NOT_LISTED,
-    TEXT,
-    TORCH_FAMILY,
-    BackendTools,
-    Finding,
-    Model,
-    from_index,
-    how_to_allow,
-    idle_cards,
-    listing_of,
-    look_up,
-)
+from ._cards import TORCH_FAMILY, from_index, how_to_allow, idle_cards
+from ._contract import NOT_LISTED, TEXT, BackendTools, Finding, Model, listing_of, look_up
 
 LIBRARIES = "xpu.missing_libraries"
 _BEFORE_ARC = {"dg1", "tgl", "rkl", "adl"}

@@ -8,7 +8,8 @@ from ...._backends.cuda import _libcuda, _mask, _nvml, _scan
 from ...._backends.cuda._scan import major
 from ...._host import files, pci
 from ...._records import Build, Device, Inventory
-from .. import Finding, idle_cards
+from .._cards import idle_cards
+from .._contract import Finding
 from ._cures import (
     REMEDIES,
     START_THE_FABRIC,

@@ -8,7 +8,7 @@ from ...._backends.cuda._scan import FIRST_BRANCH, major
 from ...._errors import InitError
 from ...._host import files, pci
 from ...._records import Build, Inventory
-from .. import TORCH_FAMILY, from_index, how_to_allow, is_arm
+from .._cards import TORCH_FAMILY, from_index, how_to_allow, is_arm
 
 _NIX_LIBRARIES = "/run/opengl-driver/lib"
 WSL_LIBRARIES = "/usr/lib/wsl/lib"
