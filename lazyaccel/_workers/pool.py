@@ -20,11 +20,11 @@ from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar
 from .._child import Child, ChildError
 from .._detect import device_count
 from .._errors import LazyAccelError
+from .._host.memory import available_memory
 from . import in_worker
 from .context import can_have_template, module_names
 from .in_worker import HEAVY, LIGHT, MESSAGE_LIMIT, RETURNED, decode, encode, run_chunk
 from .launch import backend_to_pin, checked_integer, pinned_env
-from .memory import available_memory
 from .sending import PreloadError, WorkerTraceback, is_importing_main, preparation
 
 _KILLED = -9  # by SIGKILL

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from .._host import system
-from .._host.files import number
+from . import system
+from .files import number
 
 # For each kind of cgroup: the limits' files, the usage's file, and the prefix in memory.stat.
 _CGROUP_FILES = {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lazyaccel._workers.memory import available_memory, free_on_linux
+from lazyaccel._host.memory import available_memory, free_on_linux
 from support import needs
 
 GIB = 1 << 30
