@@ -14,7 +14,7 @@ __version__ = "0.3.0"
 # Each module is imported when one of its names is first used. Whoever vendors the core deletes
 # some of them.
 _PUBLIC = {
-    "_backends": "Backend",
+    "_backends.base": "Backend",
     "_backends.registry": "backends register",
     "_tools.vendors": "BackendTools Finding Trap",
     "_detect": "builds current device_count device_type devices dist_backend free_memory "
@@ -39,6 +39,8 @@ _PUBLIC = {
     "_workers.pool": "Pool",
     "_workers.ranks": "local_rank",
 }
+
+_host.from_above["tools"] = lambda backend: _host.load("_tools.built_in").tools_of(backend)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

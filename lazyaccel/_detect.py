@@ -4,7 +4,8 @@ import os
 import time
 from _collections_abc import Iterable, Iterator
 
-from ._backends import CATALOGUE, builds as _builds, registry
+from ._backends import builds as _builds, registry
+from ._backends.catalogue import CATALOGUE
 from ._host import files, hints, packages, swallow
 from ._host.cache import cached_until_variables_change, clear_cache, watch_variables
 from ._records import Build, Device, Inventory, Probe

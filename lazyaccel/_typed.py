@@ -1,6 +1,6 @@
 """The public names as type checkers and editors see them. Nothing imports it at run time."""
 
-from ._backends import Backend as Backend
+from ._backends.base import Backend as Backend
 from ._backends.registry import backends as backends, register as register
 from ._defer import defer as defer
 from ._defer.copies import ask as ask

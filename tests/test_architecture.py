@@ -15,7 +15,8 @@ import pytest
 
 import lazyaccel
 import lazyaccel.testing
-from lazyaccel._backends import CATALOGUE, registry
+from lazyaccel._backends import registry
+from lazyaccel._backends.catalogue import CATALOGUE
 from lazyaccel._child import Answer
 from lazyaccel._host import files
 from lazyaccel._tools.doctor import findings

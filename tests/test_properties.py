@@ -19,7 +19,8 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings, strategies as st
 
 import lazyaccel
-from lazyaccel._backends import CATALOGUE, builds, registry
+from lazyaccel._backends import builds, registry
+from lazyaccel._backends.catalogue import CATALOGUE
 from lazyaccel._backends.cuda import _libcuda
 from lazyaccel._backends.opencl import _scan
 from lazyaccel._channel import Channel, ChannelError, pipe

@@ -5,7 +5,8 @@ import os
 from .._host import files, hints, pci
 from .._host.cache import once
 from .._records import Inventory
-from . import CATALOGUE, Backend, builds
+from . import builds
+from .base import Backend
 
 _RENDER_GROUP = ("/dev/kfd", "/dev/dri/")
 
@@ -50,7 +51,7 @@ def ask_for_gpus(
     Only a build for the backend earns a child, so that an ordinary machine starts none.
     """
     why = f"{platform_without_files()} has no files that would show an {what}"
-    if not any(builds.is_built(backend.name, each) for each in CATALOGUE[backend.name].builds):
+    if not any(builds.is_built(backend.name, each) for each in builds.PACKAGES):
         return Inventory("unknown", why)
     answer = ask_under(backend, key, target, {})
     if answer.failure:

@@ -3,7 +3,9 @@
 from .._host import files, pci
 from .._host.process import Process
 from .._records import Device, Inventory, Sign
-from . import CATALOGUE, Backend, _masks, _missing, _signs
+from . import _masks, _missing, _signs
+from .base import Backend
+from .catalogue import CATALOGUE
 
 
 def before_a_gap(nodes: list[str]) -> list[int | None]:

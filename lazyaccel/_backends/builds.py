@@ -9,7 +9,7 @@ import sys
 from .._host import files, hints, packages
 from .._host.cache import cached
 from .._records import Build
-from . import CATALOGUE
+from .catalogue import ADDED, CATALOGUE
 
 Toolkits = dict[str, str | None]
 
@@ -22,15 +22,15 @@ _TORCH_LIBRARIES = ("libtorch_cuda.so", "libtorch_hip.so", "torch_cuda.dll", "to
 
 
 def is_built(backend: str, package: str) -> bool:
-    """Whether a package is installed and was built for a built-in backend."""
-    if package not in PACKAGES:
+    """Whether a package is installed and was built for a backend, whose module is loaded."""
+    ways = (CATALOGUE.get(backend) or ADDED[backend]).packages.get(package, ())
+    if package not in PACKAGES and not ways:
         return backend in _code(package)
-    row = CATALOGUE[backend]
-    add_ons = row.add_ons.get(package, ())
-    if (add_ons or package in row.builds) and backend in build_of(package):
+    is_possible = package in PACKAGES and (ways or backend in _READERS[package][1])
+    if is_possible and backend in build_of(package):
         return True
-    has_add_on = any(all(map(packages.is_installed, each.split())) for each in add_ons)
-    return has_add_on and is_installed(package)
+    has_add_on = any(all(map(packages.is_installed, filter(None, way))) for way in ways)
+    return has_add_on and (backend not in CATALOGUE or is_installed(package))
 
 
 def is_extension(package: str) -> bool:
@@ -107,8 +107,8 @@ def _is_a_vendors_torch() -> bool:
 
 def add_on_modules() -> set[str]:
     """Every module that gives a framework one of the built-in backends."""
-    ways = (way for row in CATALOGUE.values() for each in row.add_ons.values() for way in each)
-    return {module for way in ways for module in way.split()}
+    ways = (way for row in CATALOGUE.values() for each in row.packages.values() for way in each)
+    return {module for way in ways for module in way}
 
 
 def toolkit(backend: str, package: str) -> str | None:
@@ -127,14 +127,15 @@ def module_of(package: str) -> str:
 
 
 def possible_backends(package: str) -> tuple[str, ...]:
-    """The backends that one of PACKAGES can be built for."""
-    return tuple(n for n, row in CATALOGUE.items() if package in (*row.builds, *row.add_ons))
+    """The built-in backends that one of PACKAGES can be built for."""
+    own = _READERS[package][1]
+    return tuple(name for name, row in CATALOGUE.items() if name in own or package in row.packages)
 
 
 @cached
 def build_of(package: str) -> Toolkits:
     """The backends that a package's own files show, each with its toolkit version or None."""
-    return files.machine().recall("builds", package, _READERS[package])
+    return files.machine().recall("builds", package, _READERS[package][0])
 
 
 @cached
@@ -305,16 +306,17 @@ def _pyopencl() -> Toolkits:
     return {"opencl": None} if packages.is_installed("pyopencl") else {}
 
 
+# Each package's reader, and the backends that it can find.
 _READERS = {
-    "torch": _torch,
-    "jax": _jax,
-    "tensorflow": _tensorflow,
-    "cupy": _cupy,
-    "onnxruntime": _onnxruntime,
-    "paddle": _paddle,
-    "mlx": _mlx,
-    "cuda-python": _cuda_python,
-    "pyopencl": _pyopencl,
+    "torch": (_torch, ("cuda", "rocm", "xpu", "mps")),
+    "jax": (_jax, ("cuda", "rocm", "xpu", "mps")),
+    "tensorflow": (_tensorflow, ("cuda", "rocm", "mps")),
+    "cupy": (_cupy, ("cuda", "rocm")),
+    "onnxruntime": (_onnxruntime, ("cuda", "rocm", "npu")),
+    "paddle": (_paddle, ("cuda", "rocm")),
+    "mlx": (_mlx, ("cuda", "mps")),
+    "cuda-python": (_cuda_python, ("cuda",)),
+    "pyopencl": (_pyopencl, ("opencl",)),
 }
 PACKAGES = tuple(_READERS)
 BINDINGS = ("cuda-python", "pyopencl")  # The other packages are frameworks.

@@ -10,7 +10,8 @@ from typing import Any
 from .._child import Answer, ask
 from .._host.cache import once
 from .._records import Device, Inventory
-from . import Backend, builds
+from . import builds
+from .base import Backend
 
 # A framework that asks lazyaccel while it is imported must not start a child of its own in turn.
 _IS_CHILD = "LAZYACCEL_ASKING_FRAMEWORK"

@@ -5,7 +5,9 @@ import os
 from .._host import files, pci
 from .._host.process import Process
 from .._records import Device, Inventory, Sign
-from . import CATALOGUE, DTYPES, Backend, _masks, _missing, _numbered, _signs
+from . import _masks, _missing, _numbered, _signs
+from .base import DTYPES, Backend
+from .catalogue import CATALOGUE
 
 # Sources: HabanaAI/habana-container-runtime (discover.go) for the files, and
 # HabanaAI/gaudi-pytorch-bridge (device.cpp) for the masks.

@@ -6,7 +6,9 @@ import sys
 from .._host import files, hints
 from .._host.process import Process
 from .._records import Build, Device, Inventory, Sign
-from . import CATALOGUE, Backend, _signs
+from . import _signs
+from .base import Backend
+from .catalogue import CATALOGUE
 
 _OLDEST_DARWIN = [21, 4]  # macOS 12.3
 

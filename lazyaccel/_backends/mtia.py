@@ -3,7 +3,8 @@
 from .._host import packages
 from .._host.process import Process
 from .._records import Device, Inventory, Sign
-from . import Backend, _signs
+from . import _signs
+from .base import Backend
 
 
 class Mtia(Backend):

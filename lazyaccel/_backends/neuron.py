@@ -5,7 +5,9 @@ import os
 from .._host import files, packages, pci
 from .._host.process import Process
 from .._records import Device, Inventory, Sign
-from . import CATALOGUE, DTYPES, Backend, _masks, _missing, _signs
+from . import _masks, _missing, _signs
+from .base import DTYPES, Backend
+from .catalogue import CATALOGUE
 
 _CORES, _HOW_MANY = "NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES"
 _GROUPING = "NEURON_LOGICAL_NC_CONFIG"

@@ -5,7 +5,9 @@ import os
 from .._host import files, pci
 from .._host.process import Process
 from .._records import Device, Inventory, Sign
-from . import CATALOGUE, DTYPES, Backend, _masks, _missing, _signs
+from . import _masks, _missing, _signs
+from .base import DTYPES, Backend
+from .catalogue import CATALOGUE
 
 # ASCEND_VISIBLE_DEVICES is not a mask here: the container runtime has already applied it.
 _MASK = "ASCEND_RT_VISIBLE_DEVICES"

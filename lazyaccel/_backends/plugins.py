@@ -13,11 +13,7 @@ from .._host.cache import UntilRefresh, forget_answers, watch_variables
 from .._host.forks import forking, is_being_imported
 from .._host.process import Process
 from .._records import Build, Device, Inventory, Sign
-from . import Backend
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .._tools.vendors import BackendTools
+from .base import Backend
 
 _STATES = ("available", "absent", "no-driver", "denied", "masked", "broken", "unknown")
 _STAGES = ("uncertain", "failed", "started", "inherited")
@@ -117,6 +113,9 @@ class Guarded(Backend):
         self.name, self.device_type = backend.name, backend.device_type
         self.dist_backend = backend.dist_backend
         self.masks, self.settings = tuple(backend.masks), tuple(backend.settings)
+        self.libraries, self.modules = tuple(backend.libraries), tuple(backend.modules)
+        self.renamed_by, self.runtime = backend.renamed_by, backend.runtime
+        self.sections = dict(backend.sections)
         # With no package named, the plugin is itself the binding, and so is always built.
         self.packages = dict(backend.packages) or {f"{self.name} plugin": ""}
         self.last_resort = backend.last_resort is True
@@ -167,7 +166,7 @@ class Guarded(Backend):
         except PluginError:  # Not knowing is no objection.
             return None
 
-    def tools(self) -> "BackendTools":
+    def tools(self) -> "hints.Any":
         default = super().tools()
         try:
             tools = self._call("tools", lambda _: None)

@@ -1,11 +1,17 @@
 """Knows which backends there are, and puts questions to them so that none can raise."""
 
 import os
+import sys
 
 from .._host import PLUGINS, VariableError, load, packages, swallow
 from .._host.cache import UntilRefresh, cached, forget_answers, once, watch_variables
 from .._records import Inventory
-from . import CATALOGUE, Backend, Cpu
+from .base import Backend, Cpu
+from .catalogue import ADDED, CATALOGUE, Vendor
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .._host.process import Process
 
 CPU = "cpu"  # Queries take it as a backend, but it has no runtime and is not one of `backends()`.
 _CPU = Cpu()
@@ -75,6 +81,33 @@ def get(name: str) -> Backend:
         watch_variables((*backend.masks, *backend.settings))
         _loaded[name] = backend
     return _loaded[name]
+
+
+def declared(name: str) -> Vendor:
+    """A backend's plain data. A built-in one is not loaded for it."""
+    if name in CATALOGUE:
+        return CATALOGUE[name]
+    backend = get(name)
+    ADDED[name] = row = Vendor(
+        packages=dict(backend.packages),
+        libraries=backend.libraries,
+        modules=backend.modules,
+        renamed_by=backend.renamed_by,
+        sections=dict(backend.sections),
+        runtime=backend.runtime,
+    )
+    return row
+
+
+def may_have_started(name: str, process: "Process") -> bool:
+    """Whether a backend's signs are worth reading."""
+    row = declared(name)
+    return bool(
+        not (row.libraries or row.modules)
+        or process.libraries(*row.libraries)
+        or any(module in sys.modules for module in row.modules)
+        or (row.renamed_by and row.renamed_by in os.environ)
+    )
 
 
 def third_parties() -> tuple[str, ...]:

@@ -5,7 +5,8 @@ import os
 from .._host import files, packages, pci
 from .._host.process import Process
 from .._records import Device, Inventory, Sign
-from . import Backend, _masks, _missing, _signs
+from . import _masks, _missing, _signs
+from .base import Backend
 
 VENDOR = 0x1AE0  # Google's network cards and disks have it too.
 # Each PCI id's generation, and its memory in GiB. v2 and v3 differ only in the subsystem id.

@@ -9,7 +9,8 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
-from .._backends import CATALOGUE, registry
+from .._backends import registry
+from .._backends.catalogue import CATALOGUE
 from .._fork.tracker import tracker
 from .._host import VariableError, debug, files, swallow
 from .._host.cache import (

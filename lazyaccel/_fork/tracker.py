@@ -4,7 +4,8 @@ import os
 import sys
 from _thread import get_ident
 
-from .._backends import CATALOGUE, registry
+from .._backends import registry
+from .._backends.catalogue import CATALOGUE
 from .._host import hints, swallow
 from .._host.files import on_real_machine
 from .._host.forks import after_fork, blind_forks

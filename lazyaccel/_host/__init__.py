@@ -28,6 +28,8 @@ else:
 
 #: Each is called when an error is swallowed that only shows a shortage of descriptors or memory.
 on_shortage: list[Callable[[], object]] = []
+#: What the core takes from a layer above it, by name. The facade fills it in.
+from_above: "dict[str, Callable[..., hints.Any]]" = {}
 
 
 class VariableError(ValueError):

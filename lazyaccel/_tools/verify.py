@@ -11,7 +11,8 @@ from importlib import import_module
 from multiprocessing.connection import wait
 from typing import Any, Literal
 
-from .._backends import Backend, builds, registry
+from .._backends import builds, registry
+from .._backends.base import Backend
 from .._child import call, describe_exit, timeout
 from .._detect import is_built
 from .._errors import InitError, LazyAccelError

@@ -4,7 +4,7 @@ import os
 
 from ..._host import files
 from ..._records import Build, Device, Inventory, Sign
-from .. import Backend, lacks_code
+from ..base import Backend, lacks_code
 from . import _scan
 from ._scan import major
 

@@ -11,7 +11,7 @@ from _collections_abc import Iterable
 from ..._host import files, hints, pci
 from ..._host.cache import cached
 from ..._records import Device, Inventory, Record
-from .. import DTYPES
+from ..base import DTYPES
 
 MASK, ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 PROC = "/proc/driver/nvidia"

@@ -4,7 +4,8 @@ import os
 
 from ..._host.process import Process
 from ..._records import Inventory, Sign
-from .. import CATALOGUE, Backend
+from ..base import Backend
+from ..catalogue import CATALOGUE
 from . import _scan
 
 # Drivers known by name, each with the device node that it opens once it is in use.

@@ -2,7 +2,8 @@
 
 from ..._host import files, swallow
 from ..._records import Build, Device, Inventory, Sign
-from .. import Backend, _masks, _missing, lacks_code
+from .. import _masks, _missing
+from ..base import Backend, lacks_code
 from . import _mask, _scan
 
 TYPE_CHECKING = False

@@ -10,7 +10,8 @@ from typing import Any
 from ..._errors import InitError, LazyAccelError
 from ..._host import files, packages, swallow
 from ..._records import Device, Inventory
-from .. import Backend, _masks, _missing
+from .. import _masks, _missing
+from ..base import Backend
 from . import _mask, _scan
 
 ANSWER, MASKED_ANSWER = "rocm.hip", "rocm.hip_under_mask"

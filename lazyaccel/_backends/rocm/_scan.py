@@ -8,7 +8,8 @@ import os
 from ..._host import files, hints, pci
 from ..._host.cache import cached, watch_variables
 from ..._records import Device, Inventory
-from .. import DTYPES, _missing
+from .. import _missing
+from ..base import DTYPES
 
 OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 DXG_DETECTION = "HSA_ENABLE_DXG_DETECTION"  # Before 7.13, ROCm needs it under WSL2.

@@ -2,7 +2,9 @@
 
 from ..._host import pci
 from ..._records import Device, Inventory, Sign
-from .. import CATALOGUE, Backend, _masks, _missing, _signs
+from .. import _masks, _missing, _signs
+from ..base import Backend
+from ..catalogue import CATALOGUE
 from . import _mask, _scan
 
 TYPE_CHECKING = False

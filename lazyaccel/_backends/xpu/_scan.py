@@ -4,7 +4,8 @@ import os
 
 from ..._host import files, pci
 from ..._records import Device, Inventory, Record
-from .. import DTYPES, _missing
+from .. import _missing
+from ..base import DTYPES
 
 HIERARCHY, ORDER = "ZE_FLAT_DEVICE_HIERARCHY", "ZE_ENABLE_PCI_ID_DEVICE_ORDER"
 VENDOR = 0x8086

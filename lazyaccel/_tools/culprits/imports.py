@@ -15,7 +15,8 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from ..._backends import Backend, registry
+from ..._backends import registry
+from ..._backends.base import Backend
 from ..._backends.plugins import Guarded
 from ..._channel import pipe
 from ..._child import Child, ChildError

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from functools import partial
 from traceback import FrameSummary, StackSummary
 
-from ..._backends import Backend, registry
+from ..._backends import registry
+from ..._backends.base import Backend
 from ..._defer import importing
 from ..._errors import ForbiddenInitError
 from ..._fork import stacks

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from ... import _detect
-from ..._backends import Backend, builds, registry
+from ..._backends import builds, registry
+from ..._backends.base import Backend
 from ..._records import Build, Inventory
 from ..vendors import Finding
 from . import _installs

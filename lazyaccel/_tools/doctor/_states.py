@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from ..._backends import Backend
+from ..._backends.base import Backend
 from ..._host import files
 from ..._host.files import root
 from ..._records import Inventory

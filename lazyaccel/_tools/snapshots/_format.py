@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from itertools import accumulate, chain
 from typing import Any
 
-from ..._backends import CATALOGUE, framework, registry
+from ..._backends import framework, registry
+from ..._backends.catalogue import CATALOGUE
 from ..._errors import LazyAccelError
 from ..._host.replay import LinkError, Replay
 from ..vendors import TEXT

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from ... import _detect
-from ..._backends import CATALOGUE, builds, registry
+from ..._backends import builds, registry
+from ..._backends.catalogue import CATALOGUE
 from ..._detect import OVERRIDE_VARIABLE
 from ..._errors import LazyAccelError
 from ..._host import files

@@ -3,7 +3,6 @@
 No query or fork loads this folder. Importing it is what gives `Backend.tools()` its answers.
 """
 
-from . import _registration  # noqa: F401
 from ._contract import TEXT, BackendTools, Finding, Model, Trap
 
 __all__ = ["TEXT", "BackendTools", "Finding", "Model", "Trap"]
