@@ -101,7 +101,7 @@ def answer(
     """What a package says of this machine. Another machine's answers come from its description."""
     if not root():
         return ask_the_package()
-    found: hints.Value = load("_tools.snapshots._answers").answer(question, arguments)
+    found: hints.Value = load("_defer._simulated").answer(question, arguments)
     return found or ask_the_package()
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from ..._backends import framework, registry
 from ..._backends.catalogue import CATALOGUE
+from ..._defer import _simulated
 from ..._errors import LazyAccelError
 from ..._host.replay import LinkError, Replay
 from ..vendors import TEXT
-from . import _answers
 
 FORMAT = "lazyaccel-snapshot"
 VERSION = 1
@@ -193,7 +193,7 @@ def _paths(document: Mapping[str, Any], name: str) -> list[str]:
 def _check_shapes(snapshot: dict[str, Any], shapes: Mapping[str, Any]) -> None:
     """An answer or a fact that has no shape is checked where it is used."""
     answers = {name: each["value"] for name, each in snapshot["answers"].items() if "value" in each}
-    shapes = {**shapes, **framework.SHAPES, **_answers.SHAPES}
+    shapes = {**shapes, **framework.SHAPES, **_simulated.SHAPES}
     for name in snapshot["packages"]:
         if shape := _PACKAGE_SHAPES.get(name.partition(":")[0]):
             shapes[name] = (shape, type(None))

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import Any
 from uuid import UUID
 
-from ... import _detect
-from ..._backends import registry
-from ..._defer._likeness import Description
-from ..._defer.copies import Outcome, dumps
-from ..._host import files
-from ..._records import Build, Device
+from .. import _detect
+from .._backends import registry
+from .._host import files
+from .._records import Build, Device
+from ._likeness import Description
+from .copies import Outcome, dumps
 
 _NO_DEVICE = 100  # cudaErrorNoDevice and hipErrorNoDevice
 _RESERVED = 840 << 20  # the part of an NVIDIA GPU's memory that its driver keeps
