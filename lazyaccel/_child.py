@@ -333,8 +333,7 @@ def timeout() -> float:
     text = os.environ.get(TIMEOUT_VARIABLE)
     try:
         seconds = float(text or _DEFAULT_TIMEOUT)
-    except ValueError as error:
-        swallow(error)
+    except ValueError:
         seconds = 0
     if not 0 < seconds < float("inf"):
         raise VariableError(

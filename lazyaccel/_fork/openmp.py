@@ -5,12 +5,14 @@ LLVM's and Intel's runtimes start new ones.
 
 import os
 import sys
+from _collections_abc import Iterator
 
 from .._host import forks, hints, swallow
 from .._host.forks import after_fork
 from .._host.process import Process
 
 _FUTEX_WAIT_PRIVATE = 0x80
+_PATIENCE = 0.25  # seconds. OpenBLAS's threads spin for up to 0.1 before they sleep.
 _PAUSE_SOFT = 1  # omp_pause_soft: end the workers, and keep the settings
 
 _releases_before_forks = False
@@ -27,7 +29,7 @@ def release() -> bool:
     try:
         pauses = _pauses(Process())
         _was_released = pauses is not None and not any(pause(_PAUSE_SOFT) for pause in pauses)
-    except (OSError, ValueError) as error:
+    except OSError as error:
         swallow(error)
         _was_released = False
     return _was_released
@@ -68,20 +70,21 @@ def _note_a_clean_fork() -> None:
     _forked_clean, _was_released = os.getpid() if _was_released else 0, False
 
 
-def has_workers(process: Process) -> bool:
-    """Whether they run, or may: here, or in an ancestor, for whose workers this one would wait."""
+def has_workers(process: Process, child: Process | None = None) -> bool:
+    """Whether they run, or may: here, or in an ancestor when it forked `child`."""
     if not process.libraries("libgomp"):
         return False
-    if _workers(process):
+    if any(True for _ in _workers(process, child)):
         return True
     parent = process.forked_from()
-    return parent is not None and has_workers(parent)
+    return parent is not None and has_workers(parent, process)
 
 
-def _workers(process: Process) -> list[list[int] | None]:
+def _workers(process: Process, older_than: Process | None = None) -> Iterator[list[int] | None]:
     """The system call that each worker sleeps in, or None for a thread that may be one."""
     spans = [span for path in process.libraries("libgomp") for span in process.spans(path)]
-    return [call for call in process.native_waits() if _is_worker(call, spans)] if spans else []
+    calls = process.native_waits(_PATIENCE, older_than) if spans else ()
+    return (call for call in calls if _is_worker(call, spans))
 
 
 def _is_worker(call: list[int] | None, spans: list[range]) -> bool:

@@ -9,6 +9,7 @@ from .._errors import UnsafeForkError, UnsafeForkWarning
 from .._host import hints
 from .._host.forks import no_fork
 from .._records import Hazard
+from . import threads
 from .tracker import tracker
 
 _POLICIES = ("ignore", "warn", "raise")
@@ -20,7 +21,7 @@ def fork_hazards() -> tuple[Hazard, ...]:
     """Return a Hazard for each runtime that a child could not use if it were forked now.
 
     It does not matter who started the runtime. Hazards are only about devices, whereas
-    `safe_start_method()` also knows about libraries' thread pools.
+    `is_fork_safe()` also knows about libraries' thread pools.
 
     Example:
         >>> for hazard in lazyaccel.fork_hazards():
@@ -30,7 +31,11 @@ def fork_hazards() -> tuple[Hazard, ...]:
 
 
 def is_fork_safe() -> bool:
-    """Return whether there is no hazard. One that is uncertain counts too.
+    """Return whether a child that was forked now could use every runtime, and would not hang.
+
+    It is false with any hazard, even an uncertain one. It is also false once a library has started
+    threads that a child would wait for: those of JAX, TensorFlow, onnxruntime and Polars, and GNU
+    OpenMP's unless `defer()` is on.
 
     Example:
         >>> lazyaccel.is_fork_safe()
@@ -40,20 +45,25 @@ def is_fork_safe() -> bool:
         >>> lazyaccel.is_fork_safe()
         False
     """
-    return not tracker.look()
+    return not tracker.look() and not threads.obstacle()
 
 
 def require_fork_safe() -> None:
-    """Check that a child forked now could use every runtime.
+    """Raise unless `is_fork_safe()`.
 
     Raises:
-        UnsafeForkError: There is a hazard. The message gives the evidence.
+        UnsafeForkError: It is not safe to fork. The message gives the evidence.
 
     Example:
         >>> lazyaccel.require_fork_safe()  # just before the workers are forked
     """
     if hazards := fork_hazards():
         raise UnsafeForkError(_unsafe_message(hazards))
+    if obstacle := threads.obstacle():
+        raise UnsafeForkError(
+            f"{obstacle}, and a forked child would wait for them for ever. Fork before that, or "
+            'start the workers from lazyaccel.get_context() or "spawn".'
+        )
 
 
 def in_bad_fork(backend: str | None = None) -> bool:
@@ -108,7 +118,7 @@ def adopt_policy(variable: str) -> None:
     try:
         on_unsafe_fork(os.environ[variable])  # type: ignore[arg-type]
     except ValueError as error:
-        _warn(RuntimeWarning(f"{variable} is ignored: {error}"))
+        warnings.warn(f"{variable} is ignored: {error}", RuntimeWarning, stacklevel=2)
 
 
 def describe(hazards: Iterable[Hazard]) -> str:
@@ -140,11 +150,6 @@ def _unsafe_message(hazards: tuple[Hazard, ...]) -> str:
     )
 
 
-def in_notebook() -> bool:
-    """Whether `__main__` is IPython's, whose functions a fresh process cannot import."""
-    return "__IPYTHON__" in vars(sys.modules["builtins"])
-
-
 def is_lasting_fork(event: str) -> bool:
     """Whether an audit event is a fork whose child goes on as Python. Call it from the hook."""
     if event != "os.forkpty":
@@ -160,13 +165,7 @@ def is_lasting_fork(event: str) -> bool:
 
 
 def _audit(event: str, arguments: tuple[object, ...]) -> None:
-    if not is_lasting_fork(event):
-        return
-    if _policy == "raise":
-        require_fork_safe()
-    elif _policy == "warn" and (hazards := fork_hazards()):
-        _warn(UnsafeForkWarning(_unsafe_message(hazards)))
-
-
-def _warn(warning: Warning) -> None:
-    warnings.warn(warning, stacklevel=3)
+    if is_lasting_fork(event) and _policy != "ignore" and (hazards := fork_hazards()):
+        if _policy == "raise":
+            raise UnsafeForkError(_unsafe_message(hazards))
+        warnings.warn(UnsafeForkWarning(_unsafe_message(hazards)), stacklevel=2)

@@ -143,8 +143,7 @@ def read_int(path: str, base: int = 10) -> int | None:
     text = read(path)
     try:
         return int(text, base) if text else None
-    except ValueError as error:
-        swallow(error)
+    except ValueError:
         return None
 
 
@@ -222,6 +221,14 @@ def resolve_real(path: str) -> str:
 def location(path: str) -> str:
     """Where a machine's file really lies, for native code that is to read it by itself."""
     return root() + path
+
+
+def has_opened_foreign(*nodes: str) -> bool:
+    """Whether a driver here uses one of these nodes, while the root describes another machine's."""
+    from .process import Process
+
+    # Only Linux lists what is open, so elsewhere any driver counts as foreign.
+    return bool(root()) and (sys.platform != "linux" or bool({*nodes} & Process().open_files()))
 
 
 def can_use(node: str) -> bool:

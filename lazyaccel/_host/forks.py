@@ -8,7 +8,7 @@ import sys
 from _collections_abc import Callable
 from _thread import RLock, get_ident
 
-from . import PACKAGE, PLUGINS, hints, swallow
+from . import PACKAGE, PLUGINS, hints
 
 _LONGEST_WAIT = 5.0  # seconds
 
@@ -43,8 +43,8 @@ def hold_for_fork() -> None:
 def end_fork() -> None:
     try:
         no_fork.release()
-    except RuntimeError as error:  # The wait for it ran out.
-        swallow(error)
+    except RuntimeError:  # The wait for it ran out.
+        pass
 
 
 def reset_in_child() -> None:

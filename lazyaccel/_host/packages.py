@@ -86,16 +86,14 @@ def _find(name: str) -> "hints.ModuleSpec | None":
             return None
         try:  # Not getattr: that would make a lazily loaded module run.
             spec: hints.ModuleSpec | None = object.__getattribute__(module, "__spec__")
-        except AttributeError as error:  # a placeholder
-            swallow(error)
+        except AttributeError:  # a placeholder
             spec = None
         if spec is not None:
             return spec
     for finder in sys.meta_path:
         try:
             spec = finder.find_spec(name, None)
-        except AttributeError as error:  # a finder from before find_spec
-            swallow(error)
+        except AttributeError:  # a finder from before find_spec
             continue
         except OSError:  # It may pass, so nothing may be kept.
             forget_answers()

@@ -5,10 +5,11 @@ import sys
 import time
 from _collections_abc import Iterable, Iterator
 
-from . import files, hints, is_shortage, swallow
+from . import hints, is_shortage, swallow
 from .forks import no_fork
 
 _FORKED_WITHOUT_EXEC = 0x40  # the kernel's PF_FORKNOEXEC
+_PAUSE = 0.002  # seconds between looks at a running thread
 
 
 class _Libraries:
@@ -80,10 +81,7 @@ class Process:
         names = dict(self._thread_files("comm"))
         if not names and sys.platform == "linux":
             raise OSError(f"{self._folder}/task names no thread")
-        if older_than is None:
-            return iter(names.values())
-        born = _birth(_read(f"{older_than._folder}/stat"))
-        return (names.get(n, "") for n, stat in self._thread_files("stat") if _birth(stat) < born)
+        return (names.get(thread, "") for thread in self._threads(names, older_than))
 
     def has_mapping_at(self, address: int) -> bool:
         return f"\n{address:08x}-" in f"\n{self._read_maps()}"
@@ -93,30 +91,30 @@ class Process:
         try:
             spans = self.spans(path)
             return any(call and call[1] in span for call in self.native_waits() for span in spans)
-        except PermissionError as error:  # Yama denies a debugger's rights over a parent.
-            swallow(error)
+        except PermissionError:  # Yama denies a debugger's rights over a parent.
             return False
-        except ValueError as error:
-            swallow(error)
-            raise OSError(f"{self._folder} makes no sense: {error}") from error
 
-    def native_waits(self) -> Iterator[list[int] | None]:
+    def native_waits(
+        self, patience: float = 0.04, older_than: "Process | None" = None
+    ) -> Iterator[list[int] | None]:
         """The system call that each thread which is not Python's sleeps in, as the kernel gives it.
 
         That is its number, its arguments, the stack pointer and the instruction pointer. None
-        stands for one that keeps running, or that the kernel says nothing of.
+        stands for one that runs for `patience` seconds, or that the kernel says nothing of.
         """
-        pending = {thread for thread, _ in self._thread_files("comm")} - _python_threads()
+        threads = self._threads(dict(self._thread_files("comm")), older_than)
+        pending = set(threads) - _python_threads()
         # A worker that has only just been created, or been used, is still on its way to sleep.
-        for attempt in range(20):
-            if not pending:
-                return
-            time.sleep(0.002 * bool(attempt))
-            for thread, call in self._thread_files("syscall"):
+        for _ in range(int(patience / _PAUSE)):
+            calls = dict(self._thread_files("syscall")) if pending else {}
+            for thread in pending & calls.keys():
                 # "202 0x7faa828a8060 0x189 ...": the call's number, then its arguments.
-                if thread in pending and len(words := call.split()) > 4:
+                if len(words := calls[thread].split()) > 4:
                     pending.remove(thread)
-                    yield [int(word, 0) for word in words]
+                    yield [_number(word, 0) for word in words]
+            if pending.isdisjoint(calls):
+                break
+            time.sleep(_PAUSE)
         yield from (None for thread, _ in self._thread_files("comm") if thread in pending)
 
     def flag(self, module: str, *attributes: str) -> "hints.Any":
@@ -127,8 +125,7 @@ class Process:
                 return None
             try:  # Not getattr: a lazy module would answer by importing.
                 value = object.__getattribute__(value, "__dict__").get(attribute)
-            except AttributeError as error:
-                swallow(error)
+            except AttributeError:
                 return None
         return value
 
@@ -181,44 +178,45 @@ class Process:
             # A library's zero-filled data is the nameless mapping that comes after its own.
             if path in line or (follows and len(line.split()) == 5):
                 start, _, end = line.partition(" ")[0].partition("-")
-                spans.append(range(int(start, 16), int(end, 16)))
+                spans.append(range(_number(start, 16), _number(end, 16)))
             follows = path in line
         return spans
+
+    def _threads(self, threads: Iterable[int], older_than: "Process | None") -> Iterable[int]:
+        if older_than is None:
+            return threads
+        born = _birth(_read(f"{older_than._folder}/stat"))
+        return (thread for thread, stat in self._thread_files("stat") if _birth(stat) < born)
 
     def _thread_files(self, name: str) -> Iterator[tuple[int, str]]:
         for thread in os.listdir(f"{self._folder}/task") if sys.platform == "linux" else ():
             try:
                 yield int(thread), _read(f"{self._folder}/task/{thread}/{name}").strip()
-            except (FileNotFoundError, ProcessLookupError) as error:  # it has ended
-                swallow(error)
-
-
-def has_opened_foreign(*nodes: str) -> bool:
-    """Whether a driver here uses one of these nodes, while `files` describes another machine's."""
-    foreign = {node for node in nodes if files.location(node) != node}
-    # Only Linux lists what is open, so elsewhere any driver counts as foreign.
-    return bool(foreign) and (sys.platform != "linux" or bool(foreign & Process().open_files()))
+            except (FileNotFoundError, ProcessLookupError):  # it has ended
+                pass
 
 
 def parse_stat(text: str) -> tuple[str, int, int]:
     """A process's name, its parent's id and its flags. OSError if they are not there."""
     # "4047 (python) R 3921 3921 1477 0 -1 4194368 ...": the name can hold anything.
-    head, _, tail = text.rpartition(")")
-    fields = tail.split()
-    try:
-        return head.partition("(")[2], int(fields[1]), int(fields[6])
-    except (IndexError, ValueError) as error:
-        swallow(error)
-        raise OSError("a process's stat file makes no sense") from error
+    return text.rpartition(")")[0].partition("(")[2], _stat_field(text, 1), _stat_field(text, 6)
 
 
 def _birth(stat: str) -> tuple[int, int]:
     """When a thread began: in clock ticks, and within one tick by its id."""
+    return _stat_field(stat, 19), _number(stat.partition(" ")[0])
+
+
+def _stat_field(stat: str, position: int) -> int:
+    fields = stat.rpartition(")")[2].split()
+    return _number(fields[position] if position < len(fields) else "")
+
+
+def _number(text: str, base: int = 10) -> int:
     try:
-        return int(stat.rpartition(")")[2].split()[19]), int(stat.partition(" ")[0])
-    except (IndexError, ValueError) as error:
-        swallow(error)
-        raise OSError("a process's stat file makes no sense") from error
+        return int(text, base)
+    except ValueError:
+        raise OSError(f"a file in /proc makes no sense: {text[:20]!r} is no number") from None
 
 
 def _link_targets(path: str) -> set[str]:
@@ -228,8 +226,8 @@ def _link_targets(path: str) -> set[str]:
         for name in os.listdir(folder):
             try:
                 found.add(os.readlink(name, dir_fd=folder))
-            except FileNotFoundError as error:  # closed meanwhile, as the listing's own always is
-                swallow(error)
+            except FileNotFoundError:  # closed meanwhile, as the listing's own always is
+                pass
     finally:
         os.close(folder)
     return found
@@ -238,8 +236,8 @@ def _link_targets(path: str) -> set[str]:
 def _code_size() -> int | None:
     """The kernel's count of this process's library code, in KiB. gVisor and WSL1 keep none."""
     try:
-        return int(_read("/proc/self/status").partition("\nVmLib:")[2].partition("kB")[0]) or None
-    except (OSError, ValueError) as error:
+        return _number(_read("/proc/self/status").partition("\nVmLib:")[2].split("kB")[0]) or None
+    except OSError as error:
         swallow(error)
         return None
 

@@ -10,8 +10,6 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
-from . import swallow
-
 Value = TypeVar("Value")
 _MOST_LINKS = 16
 
@@ -101,7 +99,6 @@ class Replay:
     def _find(self, path: str) -> str | None:
         try:
             found = self.resolve(path)
-        except LinkError as error:
-            swallow(error)
+        except LinkError:
             return None
         return found if found in self._solid else None

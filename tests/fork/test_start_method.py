@@ -1,4 +1,4 @@
-"""The method that `safe_start_method()` gives works, in a notebook too."""
+"""Safe means that the child runs, and the method that `safe_start_method()` gives works."""
 
 import shutil
 import subprocess
@@ -11,31 +11,40 @@ from support.running import run, shown
 from support.runtimes import CUDA
 
 pytestmark = needs.linux
+FULL = pytest.mark.full
 
 
-def test_openmp_workers_mean_spawn_and_are_no_device_hazard(torch):
+# The start method, once the three ways to ask have agreed.
+METHOD = """
+    import lazyaccel
+    def method():
+        try:
+            lazyaccel.require_fork_safe()
+        except lazyaccel.UnsafeForkError as error:
+            assert "threads" in str(error) and not lazyaccel.is_fork_safe()
+            expected = "spawn"
+        else:
+            assert lazyaccel.is_fork_safe()
+            expected = "fork"
+        assert lazyaccel.safe_start_method("fork") == expected
+        return expected
+"""
+
+
+@pytest.mark.slow
+def test_a_cpu_operation_in_torch_is_unsafe_unless_deferred_and_is_no_hazard(torch):
     code = """
-        import lazyaccel, torch
-        torch.set_num_threads(2)
+        import torch
+        lazyaccel.on_unsafe_fork("raise"), torch.set_num_threads(2)
         def work():
             return torch.ones(1 << 20).exp().sum().item() > 0
-        before = [lazyaccel.safe_start_method("fork"), forked(work, 60)]
+        before = [method(), forked(work, 60)]
         work()
-        after = lazyaccel.safe_start_method("fork")
-        show([before, after, lazyaccel.fork_hazards(), forked(work, 2)])
+        after = [method(), lazyaccel.fork_hazards(), forked(work, 1)]
+        lazyaccel.defer()
+        show([before, after, [method(), forked(work, 60)]])
     """
-    assert shown(code) == [["fork", True], "spawn", [], "SIGALRM"]
-
-
-def test_under_defer_torch_may_compute_on_the_cpu_before_a_fork(torch):
-    code = """
-        import lazyaccel, torch
-        lazyaccel.defer(), torch.set_num_threads(2)
-        def work():
-            return torch.ones(1 << 20).exp().sum().item() > 0
-        show([work(), lazyaccel.safe_start_method("fork"), forked(work, 60)])
-    """
-    assert shown(code) == [True, "fork", True]
+    assert shown(METHOD, code) == [["fork", True], ["spawn", [], "SIGALRM"], ["fork", True]]
 
 
 @pytest.fixture
@@ -43,15 +52,14 @@ def openmp(tmp_path):
     """Code that loads GNU OpenMP, and defines `work()`, which starts its workers."""
     source = "int n; void work(void) {\n#pragma omp parallel num_threads(2)\nn++; }"
     path = native.library(tmp_path / "libwork.so", source, "-fopenmp")
-    return f"""
-        import ctypes, lazyaccel, threading
-        work = ctypes.CDLL({str(path)!r}).work
-        def method():
-            return lazyaccel.safe_start_method("fork")
+    return f"""{METHOD}
+    import ctypes, threading
+    work = ctypes.CDLL({str(path)!r}).work
+    work.restype = None
     """
 
 
-@pytest.mark.parametrize("policy", ["passive", "active"])
+@pytest.mark.parametrize("policy", ["passive", pytest.param("active", marks=pytest.mark.slow)])
 def test_gnu_openmp_itself_whether_its_workers_sleep_or_spin(openmp, policy):
     code = """
         threading.Thread(target=threading.Event().wait, daemon=True).start()
@@ -62,10 +70,27 @@ def test_gnu_openmp_itself_whether_its_workers_sleep_or_spin(openmp, policy):
     assert shown(openmp, code, env={"OMP_WAIT_POLICY": policy}) == ["fork", "spawn"]
 
 
+def test_numpys_threads_are_not_taken_for_openmps(openmp):
+    needs.module("numpy")
+    code = "import numpy; square = numpy.ones((500, 500)); square @ square; show(method())"
+    assert shown(openmp, code, env={"OPENBLAS_NUM_THREADS": 2}) == "fork"
+
+
 @pytest.mark.slow
 def test_a_forked_child_would_wait_for_its_ancestors_openmp_workers(openmp):
     code = "work(); show(forked(lambda: forked(lambda: [method(), forked(work, 1)], 60), 60))"
     assert shown(openmp, code) == ["spawn", "SIGALRM"]
+
+
+def test_workers_that_the_parent_starts_after_the_fork_do_not_count(openmp):
+    code = """
+        reader, writer = os.pipe()
+        if os.fork() == 0:
+            os.read(reader, 1), show([method(), forked(work, 60)])
+            os._exit(0)
+        work(), os.write(writer, b"!"), os.wait()
+    """
+    assert shown(openmp, code) == ["fork", None]
 
 
 @pytest.mark.wheels
@@ -113,18 +138,17 @@ def offline():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", LIBRARIES)
+@pytest.mark.parametrize(
+    "name", ["jax", "polars", *(pytest.param(n, marks=FULL) for n in ("tensorflow", "onnxruntime"))]
+)
 def test_a_library_that_has_computed_on_the_cpu_means_spawn(name):
     needs.module(name)
     code = """
-        import lazyaccel
-        def method():
-            return lazyaccel.safe_start_method("fork")
         before = [method(), forked(work, 60)]
         work()
         show([before, method(), forked(method, 60), forked(lambda: work(1000), 3)])
     """
-    *methods, in_a_fork = shown(LIBRARIES[name], code, under=offline())
+    *methods, in_a_fork = shown(METHOD, LIBRARIES[name], code, under=offline())
     assert methods == [["fork", True], "spawn", "spawn"]
     assert in_a_fork in ("SIGALRM", "SIGSEGV")
 
@@ -176,45 +200,22 @@ def test_a_module_that_has_computed_with_jax_is_not_preloaded(install):
 
 
 ASK = "print(lazyaccel.safe_start_method('forkserver'))"
-GUARDED = f"if __name__ == '__main__':\n    {ASK}"
 PRELOAD = "multiprocessing.set_forkserver_preload"
 START = "p = multiprocessing.get_context('forkserver').Process(); p.start(); p.join()"
+SERVERS = {
+    "the script": (ASK, "spawn"),
+    "not imported": (f"{PRELOAD}(['eager']); {ASK}", "spawn"),
+    "imported": (f"import json; {PRELOAD}(['json']); {ASK}", "forkserver"),
+    "deferred": (f"import json; lazyaccel.defer(); {PRELOAD}(['json']); {ASK}", "spawn"),
+    "running": (f"{PRELOAD}([]); {START}; {ASK}", "forkserver"),
+    "poisoned": (f"{PRELOAD}(['eager']); {START}; {PRELOAD}([]); {ASK}", "spawn"),
+}
 
 
-@pytest.mark.parametrize(
-    ("script", "method"),
-    [
-        (GUARDED, "forkserver"),
-        (f"lazyaccel.watch()\n{GUARDED}", "forkserver"),
-        (f"lazyaccel.defer()\n{GUARDED}", "spawn"),
-        (f"{ASK}\nimport eager", "spawn"),  # The server would import all of the script.
-        (f"{GUARDED}\nelse:\n    import eager", "spawn"),
-        (f"if __name__ == '__mp_main__':\n    import eager\n{GUARDED}", "spawn"),
-        (f"{PRELOAD}(['eager'])\n{GUARDED}", "spawn"),
-        (f"import json; {PRELOAD}(['json'])\n{GUARDED}", "forkserver"),
-        (f"if __name__ == '__main__':\n    {START}; {ASK}", "forkserver"),
-        (
-            f"if __name__ == '__main__':\n    {PRELOAD}(['eager']); {START}; {PRELOAD}([]); {ASK}",
-            "spawn",
-        ),
-    ],
-    ids=[
-        "plain",
-        "watched",
-        "deferred",
-        "late",
-        "else",
-        "by-name",
-        "preloaded",
-        "imported",
-        "running",
-        "poisoned",
-    ],
-)
+@pytest.mark.parametrize(("script", "method"), SERVERS.values(), ids=SERVERS)
 def test_a_forkserver_only_where_it_can_be_vouched_for(working_cuda, install, script, method):
-    site = install(
-        {"eager.py": f"{CUDA}cu_init()", "main.py": f"import lazyaccel, multiprocessing\n{script}"}
-    )
+    main = f"import lazyaccel, multiprocessing\nif __name__ == '__main__': {script}"
+    site = install({"eager.py": f"{CUDA}cu_init()", "main.py": main})
     assert run(site / "main.py").stdout.split() == [method]
 
 

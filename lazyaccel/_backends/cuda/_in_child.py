@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 
 from ..._errors import InitError, LazyAccelError
 from ..._host import PACKAGE, pci
-from ..._host.process import has_opened_foreign
+from ..._host.files import has_opened_foreign
 from ._scan import NO_PERMISSION
 
 TYPE_CHECKING = False
