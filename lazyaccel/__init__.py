@@ -24,7 +24,6 @@ _PUBLIC = {
     "_defer.copies": "ask",
     "_workers.cure": "defer",  # It adds the options about workers to the next one.
     "_defer.switch": "defer",
-    "_defer": "defer",
     "_fork.init": "init on_init",
     "_fork.policy": "fork_hazards in_bad_fork is_fork_safe is_initialized on_unsafe_fork "
     "require_fork_safe",

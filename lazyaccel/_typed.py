@@ -2,7 +2,6 @@
 
 from ._backends.base import Backend as Backend
 from ._backends.registry import backends as backends, register as register
-from ._defer import defer as defer
 from ._defer.copies import ask as ask
 from ._detect import (
     builds as builds,
@@ -52,6 +51,7 @@ from ._tools.culprits.watch import forbid_init as forbid_init, watch as watch
 from ._tools.vendors import BackendTools as BackendTools, Finding as Finding, Trap as Trap
 from ._workers.claims import claim as claim
 from ._workers.context import get_context as get_context
+from ._workers.cure import defer as defer
 from ._workers.launch import (
     mask_for as mask_for,
     pin as pin,
