@@ -7,6 +7,7 @@ import os
 import sys
 
 from . import _host
+from ._backends.catalogue import CATALOGUE as _CATALOGUE
 from ._host import forks as _forks
 
 __version__ = "0.3.0"
@@ -68,13 +69,35 @@ else:
         return sorted({name for home in filter(is_here, _PUBLIC) for name in _PUBLIC[home].split()})
 
 
+def _is_bare() -> bool:
+    """Whether the tracker, which is slower to load than to fork, would have no backend to ask."""
+    if sys.platform != "linux" or f"{__name__}._backends.registry" in sys.modules:
+        return False
+    try:
+        with open("/proc/self/maps", "rb", buffering=0) as file:
+            maps = os.fsdecode(file.read())
+        has_plugins = any(finder.find_spec(_host.PLUGINS, None) for finder in sys.meta_path)
+    except Exception as error:  # A finder may raise anything. The tracker deals with that.
+        _host.swallow(error)
+        return False
+    if has_plugins or _host.PLUGINS in sys.modules or ".so" not in maps or maps[-1] != "\n":
+        return False
+    return not any(
+        any(f"/{library}" in maps for library in row.libraries)
+        or any(module in sys.modules for module in row.modules)
+        or (row.renamed_by and row.renamed_by in os.environ)
+        for row in _CATALOGUE.values()
+    )
+
+
 def _before_fork() -> None:
     # Threads vanish at a fork, and a poisoned child can look clean, so look while we still can.
     try:
         _forks.begin_fork()
-        from ._fork.tracker import tracker
+        if not _is_bare():
+            from ._fork.tracker import tracker
 
-        tracker.look()
+            tracker.look()
         _forks.blind_forks.discard(os.getpid())
         if _forks.is_deferring:
             from ._fork import openmp
@@ -89,7 +112,7 @@ def _before_fork() -> None:
         _forks.hold_for_fork()
 
 
-# The one effect of importing lazyaccel. The tracker itself loads only at the first fork.
+# The one effect of importing lazyaccel. The tracker itself loads only at a fork that needs it.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=_forks.end_fork, after_in_child=_forks.reset_in_child

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import lazyaccel
+from lazyaccel._backends.catalogue import CATALOGUE
 from lazyaccel.testing import simulate
 from support import needs
 from support.machine import gpu_uuid
@@ -22,6 +23,11 @@ print(*sorted(set(sys.modules) - before))
 assert lazyaccel.current() == "cuda"
 print(*sorted(set(sys.modules) - before))
 """
+ON_IMPORT = {"lazyaccel", "_host", "_host.forks", "_backends", "_backends.catalogue"}
+
+
+def names(line):
+    return {name.removeprefix("lazyaccel.") for name in line.split()}
 
 
 @needs.linux
@@ -31,23 +37,36 @@ def test_the_cold_path_imports_these_modules_and_no_others(machine, install, mas
     machine.nvidia(8)
     install(torch_for("sm_80", "sm_90"))
     done = run("-S", "-c", LOADED, Path(lazyaccel.__file__).parent.parent, env=env)
-    on_import, on_asking = (line.split() for line in done.stdout.splitlines())
-    assert on_import == ["lazyaccel", "lazyaccel._host", "lazyaccel._host.forks"]
-    assert {name.removeprefix("lazyaccel.") for name in on_asking} == {
-        *("lazyaccel", "_records", "_backends", "_backends.cuda", "_backends.cuda._scan"),
+    on_import, on_asking = map(names, done.stdout.splitlines())
+    assert on_import == ON_IMPORT
+    assert on_asking - ON_IMPORT == {
+        *("_records", "_backends.base", "_backends.cuda", "_backends.cuda._scan"),
         *(("_backends._masks", "_backends.cuda._mask") if mask else ()),
         *("_detect", "_backends.builds", "_backends.registry"),
-        *("_host", "_host.cache", "_host.files", "_host.forks", "_host.packages", "_host.pci"),
+        *("_host.cache", "_host.files", "_host.packages", "_host.pci"),
     }
 
 
+def loaded_by_a_fork(before=""):
+    code = LOADED.replace(
+        'assert lazyaccel.current() == "cuda"', f"{before}\nos.fork() or os._exit(0)"
+    )
+    return names(run("-S", "-c", code, HOME).stdout.splitlines()[1]) - ON_IMPORT
+
+
 @needs.linux
-def test_a_bare_process_loads_no_vendor_to_fork():
-    code = LOADED.replace('assert lazyaccel.current() == "cuda"', "os.fork() or os._exit(0)")
-    done = run("-S", "-c", code, HOME)
-    assert {name.removeprefix("lazyaccel.") for name in done.stdout.splitlines()[1].split()} == {
-        *("lazyaccel", "_records", "_backends", "_backends.registry", "_fork", "_fork.tracker"),
-        *("_host", "_host.cache", "_host.files", "_host.forks", "_host.packages", "_host.process"),
+def test_a_bare_process_loads_nothing_to_fork():
+    assert loaded_by_a_fork() == set()
+
+
+@needs.linux
+@pytest.mark.parametrize(
+    ("before", "vendor"),
+    [("sys.modules['torch_mlu'] = sys", "mlu"), ("os.environ['TPU_LIBRARY_PATH'] = 'x'", "tpu")],
+)
+def test_a_fork_loads_only_the_vendor_that_may_have_started(before, vendor):
+    assert loaded_by_a_fork(before) & {f"_backends.{name}" for name in CATALOGUE} == {
+        f"_backends.{vendor}"
     }
 
 

@@ -1,12 +1,10 @@
 """Keeps what is known of each runtime in this process, and hands it down through forks."""
 
 import os
-import sys
 from _thread import get_ident
 
 from .._backends import registry
-from .._backends.catalogue import CATALOGUE
-from .._host import hints, swallow
+from .._host import forks, hints, swallow
 from .._host.files import on_real_machine
 from .._host.forks import after_fork, blind_forks
 from .._host.process import Process
@@ -25,11 +23,7 @@ _STRENGTH = ("uncertain", "failed", "started")
 
 def read_signs(name: str, process: Process) -> Sign | None:
     """What a backend sees in a process. Whatever is simulated, it reads the real machine."""
-    if (vendor := CATALOGUE.get(name)) and not (
-        process.libraries(*vendor.libraries)
-        or any(module in sys.modules for module in vendor.modules)
-        or (vendor.renamed_by and vendor.renamed_by in os.environ)
-    ):
+    if not registry.may_have_started(name, process):
         return None
     backend, thread = registry.get(name), get_ident()
     is_nested = thread in on_real_machine
@@ -60,14 +54,13 @@ class Tracker:
         # The process that this state describes. If this module failed to load before a fork, that
         # is the ancestor which forked, and the first look then inherits its unread signs.
         self._pid = min(blind_forks - {os.getpid()}, default=os.getpid())
-        self._fork_was_seen = False  # whether the parent was looked at just before the fork
 
     def look(self, backend: str | None = None, *, added: bool = True) -> dict[str, Sign]:
         """Read the process, and return the signs of one backend or of all, in priority order."""
         if self._pid != os.getpid():  # Native code forked, and ran no hook.
-            self.inherit(seen=False)
+            self.inherit()
         names = registry.backends() if backend is None else (registry.check_name(backend),)
-        process = Process(fork_was_seen=self._fork_was_seen)
+        process = Process(fork_was_seen=forks.last_child == self._pid)
         signs = {name: self._update(name, process) for name in names}
         for name, stage, pid in tuple(self.added) if added else ():
             if name in signs and not ((sign := signs[name]) and sign.stage == "inherited"):
@@ -143,7 +136,7 @@ class Tracker:
             name, sign.evidence, is_certain, self.origins.get(name)
         )
 
-    def inherit(self, seen: bool = True) -> None:
+    def inherit(self) -> None:
         self.is_copy, self._copying = self.is_copy or self.is_forking_a_copy(), set()
         unread = dict.fromkeys(
             registry.backends() if self._pid in blind_forks else (), _NOT_LOOKED_AT
@@ -161,7 +154,7 @@ class Tracker:
             self._inherited.setdefault(name, self._as_hazard(name, sign.replace(evidence=evidence)))
         for state in (self.starting, self._uncertain, self._recorded):
             state.clear()
-        self._pid, self._fork_was_seen = os.getpid(), seen
+        self._pid = os.getpid()
 
 
 tracker = Tracker()

@@ -4,6 +4,7 @@ A child has only the thread that forked, so a lock that another thread held woul
 ever. Every module resets its state through `after_fork`. `import lazyaccel` registers the hooks.
 """
 
+import os
 import sys
 from _collections_abc import Callable
 from _thread import RLock, get_ident
@@ -18,6 +19,8 @@ no_fork = RLock()
 blind_forks: set[int] = set()
 #: The threads that are about to fork, and so must wait for no other.
 forking: set[int] = set()
+#: The last process in this line whose fork ran our hooks.
+last_child = 0
 #: Whether `defer()` is on, which sets this. OpenMP's workers are then ended before each fork.
 is_deferring = False
 
@@ -48,6 +51,8 @@ def end_fork() -> None:
 
 
 def reset_in_child() -> None:
+    global last_child
+    last_child = os.getpid()
     no_fork._at_fork_reinit()  # type: ignore[attr-defined]
     _abandon_imports()
     for callback in _resets:

@@ -5,6 +5,7 @@ import multiprocessing
 import pytest
 
 import lazyaccel
+from support import needs
 from support.running import run, shown
 from support.runtimes import CUDA
 
@@ -18,6 +19,55 @@ def test_a_bad_fork_is_per_backend_and_holds_in_grandchildren():
         show([ask(), forked(ask), forked(lambda: forked(ask))])
     """
     assert shown(STARTED, code) == [[False] * 3, [True, False, True], [True, False, True]]
+
+
+PLUGIN = """
+import os, sys, lazyaccel
+class Acme(lazyaccel.Backend):
+    name = "acme"
+    def scan(self, details): ...
+    def signs(self, process):
+        if getattr(sys, "acme_started_in", None) == os.getpid():
+            return lazyaccel.Sign("started", "It says so.")
+BACKEND = Acme()
+"""
+REFUSER = """
+class Refuser:
+    def find_spec(self, name, path=None, target=None):
+        if name == "lazyaccel_plugins" and not sys.meta_path.remove(self):
+            raise ImportError("not just now")
+sys.meta_path.insert(0, Refuser())
+"""
+
+
+@needs.posix
+@pytest.mark.parametrize("finder", ["", REFUSER], ids=["plain", "refused once"])
+def test_a_plugins_start_is_seen_by_a_process_that_has_only_imported_lazyaccel(install, finder):
+    install({"lazyaccel_plugins/acme.py": PLUGIN})
+    code = """
+        import lazyaccel
+        sys.acme_started_in = os.getpid()
+        show(forked(lambda: lazyaccel.in_bad_fork("acme")))
+    """
+    assert shown(finder, code) is True
+
+
+@needs.linux
+def test_a_bare_parents_child_knows_that_its_fork_was_seen():
+    code = """
+        import lazyaccel
+        class Acme(lazyaccel.Backend):
+            name = "acme"
+            def scan(self, details): ...
+            def signs(self, process):
+                return lazyaccel.Sign("inherited" if process.forked_from() else "started", "")
+        def child():
+            lazyaccel.register(Acme())
+            return [lazyaccel.is_initialized("acme"), lazyaccel.in_bad_fork("acme")]
+        assert "lazyaccel._backends.registry" not in sys.modules
+        show(forked(child))
+    """
+    assert shown(code) == [True, False]
 
 
 @pytest.mark.gpu
