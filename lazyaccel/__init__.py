@@ -12,8 +12,7 @@ from ._host import forks as _forks
 
 __version__ = "0.3.0"
 
-# Each module is imported when one of its names is first used. Whoever vendors the core deletes
-# some of them.
+# Each module is imported when one of its names is first used.
 _PUBLIC = {
     "_backends.base": "Backend",
     "_backends.registry": "backends register",
@@ -40,6 +39,8 @@ _PUBLIC = {
     "_workers.ranks": "local_rank",
 }
 
+_OPTIONAL = ("_defer", "_workers", "_tools")  # Whoever vendors the core may delete these.
+
 _host.from_above["tools"] = lambda backend: _host.load("_tools.built_in").tools_of(backend)
 
 TYPE_CHECKING = False
@@ -56,17 +57,16 @@ else:
             try:
                 return globals().setdefault(name, getattr(_host.load(home), name))
             except ModuleNotFoundError as error:
-                if not f"{__name__}.{home}.".startswith(f"{error.name}."):
+                if error.name not in (f"{__name__}.{layer}" for layer in _OPTIONAL):
                     raise
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():
         from importlib.util import find_spec
 
-        def is_here(home):
-            return all(find_spec(f".{each}", __name__) for each in (home.split(".")[0], home))
-
-        return sorted({name for home in filter(is_here, _PUBLIC) for name in _PUBLIC[home].split()})
+        gone = tuple(layer for layer in _OPTIONAL if not find_spec(f".{layer}", __name__))
+        here = (names for home, names in _PUBLIC.items() if not home.startswith(gone))
+        return sorted(set(" ".join(here).split()))
 
 
 def _is_bare() -> bool:
