@@ -29,8 +29,6 @@ from .copies import CopyError, Outcome
 
 #: Each is called with a question's name and its answer, when that may have spared a start.
 listeners: list[Callable[[str, object], object]] = []
-#: Each is offered a question's name and arguments, and may answer in its package's place.
-stand_ins: list[Callable[[str, tuple[object, ...]], Outcome | None]] = []
 
 _packages: list["Package"] = []
 _passing: set[int] = set()  # the threads that are inside a call which was let through
@@ -175,11 +173,11 @@ class Question:
             if self.package.can_defer():
                 _watch_settings(self.package.row)
                 settings = _present_settings()
-                from_a_copy = partial(self._outcome, key, args, kwargs)
-                arguments = (*args, *kwargs.values())
-                offers = (stand_in(self.name, arguments) for stand_in in stand_ins)
-                outcome = next(filter(None, offers), None)
-                outcome = outcome or files.answer(self.name, arguments, from_a_copy)
+                if files.root():  # Another machine's answers come from its description.
+                    from ._simulated import answer
+
+                    outcome = answer(self.name, (*args, *kwargs.values()))
+                outcome = outcome or self._outcome(key, args, kwargs)
             value: Any = outcome and outcome.load()
         except (CopyError, VariableError) as error:
             swallow(error)

@@ -55,6 +55,9 @@ class _DeviceModule:
         self.module: Any = sys.modules[package.row.module]
         questions = {name.partition(":")[2]: each for name, each in package.questions.items()}
         self._lazy_init = questions["_lazy_init"]
+        self._memory = questions.get("mem_get_info")
+        #: Whether the plain program would have something on a device by now, as a waiting model.
+        self.holds_memory: Callable[[], bool] = lambda: False
         # Once set up, device_count() asks the runtime, which the set-up has started already.
         self._count = Question(package, count.name, count.function, "lasting", ahead="")
         self._count.starts = False
@@ -81,6 +84,10 @@ class _DeviceModule:
         self._lazy_init.put()
         if self.is_owed() and not self._readers:
             self._take_readers()
+
+    def free_memory(self, index: int) -> int:
+        """What a device has free, with nothing of this process's on it."""
+        return int(self._memory.put(index)[0]) if self._memory else 0
 
     def is_owed(self) -> bool:
         return self._lazy_init.name in self.package.debts() and not self._is_real()

@@ -1,23 +1,26 @@
 """Knows which modules each thread is in the middle of importing, and tells when that changes."""
 
 import sys
-import threading
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from typing import Any
+from _collections_abc import Callable
+from _thread import _local
 
-from .._host.forks import may_import
+from .._host import hints
+from .._host.forks import is_being_imported, may_import
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
 
 # Every first import passes through its private _load_unlocked. Unlike a finder or a wrapped loader,
 # a wrapper there changes nothing that a module or another import hook can see.
-_machinery: Any = sys.modules["_frozen_importlib"]
+_machinery: "hints.Any" = sys.modules["_frozen_importlib"]
 
 
 #: It gets None just before an import joins `current()`, and the name just before it leaves.
 Listener = Callable[[str | None], None]
 
 
-class _Imports(threading.local):
+class _Imports(_local):
     def __init__(self) -> None:
         self.specs: list[ModuleSpec] = []
         self.is_telling = False  # The listener may itself import.
@@ -25,18 +28,38 @@ class _Imports(threading.local):
 
 _thread = _Imports()
 _listeners: list[Listener] = []
+_awaited: dict[str, list[Callable[[], object]]] = {}
 _is_installed = False
 
 
-def current() -> list[ModuleSpec]:
+def current() -> "list[ModuleSpec]":
     """This thread's imports, outermost first. The list stays up to date."""
     return _thread.specs
 
 
 def listen(listener: Listener) -> None:
-    global _is_installed
     if listener not in _listeners:
         _listeners.append(listener)
+    _install()
+
+
+def after_import(module: str, callback: Callable[[], object]) -> None:
+    """Call this once, as soon as the module has been imported, or now if it has been."""
+    _install()
+    _awaited.setdefault(module, []).append(callback)
+    if sys.modules.get(module) is not None:
+        if is_being_imported(module):
+            __import__(module)  # That waits if it is another thread that imports it.
+        _announce(module)
+
+
+def _announce(module: str) -> None:
+    for callback in _awaited.pop(module, ()):
+        callback()
+
+
+def _install() -> None:
+    global _is_installed
     if not _is_installed:
         _machinery._load_unlocked, _is_installed = _wrapped(_machinery._load_unlocked), True
 
@@ -45,24 +68,28 @@ def stop_listening(listener: Listener) -> None:
     global _is_installed
     if listener in _listeners:
         _listeners.remove(listener)
-    if not _listeners and getattr(_machinery._load_unlocked, "lazyaccel_tells", None) is _tell:
+    is_outermost = getattr(_machinery._load_unlocked, "lazyaccel_tells", None) is _tell
+    if is_outermost and not _listeners and not _awaited:
         _machinery._load_unlocked, _is_installed = _machinery._load_unlocked.lazyaccel_wraps, False
 
 
-def _wrapped(load: Callable[[ModuleSpec], object]) -> Callable[[ModuleSpec], object]:
-    def load_watched(spec: ModuleSpec) -> object:
+def _wrapped(load: "Callable[[ModuleSpec], object]") -> "Callable[[ModuleSpec], object]":
+    def load_watched(spec: "ModuleSpec") -> object:
         # The listener itself needs what lazyaccel imports.
         if _thread.is_telling or may_import(spec.name):
-            return load(spec)
-        _tell(None)
-        _thread.specs.append(spec)
-        try:
-            return load(spec)
-        finally:
+            module = load(spec)
+        else:
+            _tell(None)
+            _thread.specs.append(spec)
             try:
-                _tell(spec.name)
+                module = load(spec)
             finally:
-                _thread.specs.pop()
+                try:
+                    _tell(spec.name)
+                finally:
+                    _thread.specs.pop()
+        _announce(spec.name)
+        return module
 
     # Tracebacks and a warning's stacklevel skip the import machinery, which they know by its file.
     file = _machinery._find_and_load.__code__.co_filename

@@ -4,8 +4,7 @@ import sys
 import warnings
 from importlib import import_module
 
-from .._fork import openmp
-from .._host import debug, swallow
+from .._host import debug, forks, swallow
 from .._host.forks import is_being_imported, no_fork
 from . import importing
 from ._table import TABLE, Row, in_force
@@ -43,7 +42,7 @@ def defer(*questions: str) -> None:
         for row in rows:
             _waiting.setdefault(row.module, []).append(row)
         importing.listen(_adapt)
-        openmp.release_before_forks()
+        forks.is_deferring = True
     for module in [row.module for row in rows if sys.modules.get(row.module) is not None]:
         if is_being_imported(module):
             import_module(module)  # That waits if it is another thread that imports it.
