@@ -158,6 +158,13 @@ class Child:
             debug(f"child {self.pid} {'was dismissed' if code is None else describe_exit(code)}")
         reap()
 
+    def let_finish(self) -> None:
+        """Wait for as long as the child takes to end by itself. What it has started lives on."""
+        self._process.wait()
+        with no_fork:
+            if self in _running:
+                self._let_go()
+
     def __enter__(self) -> Child:
         return self
 

@@ -15,7 +15,6 @@ _FUTEX_WAIT_PRIVATE = 0x80
 _PATIENCE = 0.25  # seconds. OpenBLAS's threads spin for up to 0.1 before they sleep.
 _PAUSE_SOFT = 1  # omp_pause_soft: end the workers, and keep the settings
 
-_releases_before_forks = False
 _was_released = False  # just before the fork that is under way
 _forked_clean = 0  # the id of this process, if its parent had no pool when it forked
 
@@ -35,16 +34,9 @@ def release() -> bool:
     return _was_released
 
 
-def release_before_forks() -> None:
-    global _releases_before_forks
-    if not _releases_before_forks and hasattr(os, "register_at_fork"):
-        _releases_before_forks = True
-        os.register_at_fork(before=release)
-
-
 def would_hang(process: Process) -> bool:
     """Whether a child that this process forked now could hang in its first parallel region."""
-    if (forks.is_deferring or _releases_before_forks) and _pauses(process) is not None:
+    if forks.is_deferring and _pauses(process) is not None:
         return False
     return has_workers(process)
 

@@ -103,8 +103,12 @@ def watch_variables(names: Iterable[str]) -> None:
     _answers.clear()
 
 
-def watched_values() -> frozenset[tuple[str, str]]:
-    return frozenset((name, os.environ[name]) for name in tuple(_watched) if name in os.environ)
+def watched_values() -> frozenset[tuple[str, str | None, bytes | None]]:
+    """Each variable that is set, as Python sees it and as C does, where `os.putenv` writes."""
+    from .system import native_variable
+
+    both = ((name, os.environ.get(name), native_variable(name)) for name in tuple(_watched))
+    return frozenset(each for each in both if each[1:] != (None, None))
 
 
 def forget_answers() -> None:

@@ -9,7 +9,7 @@ import sys
 from _collections_abc import Callable
 from _thread import get_ident
 
-from . import hints, is_shortage, load, swallow
+from . import hints, is_shortage, swallow
 from .forks import after_fork
 
 #: The part that plugins may rely on.
@@ -93,16 +93,6 @@ def fact(name: str, find_out: "Callable[[], hints.Value]") -> "hints.Value":
         >>> kernel = files.fact("acme.kernel", platform.release)
     """
     return machine().recall("facts", name, find_out)
-
-
-def answer(
-    question: str, arguments: tuple[object, ...], ask_the_package: "Callable[[], hints.Value]"
-) -> "hints.Value":
-    """What a package says of this machine. Another machine's answers come from its description."""
-    if not root():
-        return ask_the_package()
-    found: hints.Value = load("_defer._simulated").answer(question, arguments)
-    return found or ask_the_package()
 
 
 def platform() -> str:

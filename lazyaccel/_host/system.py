@@ -1,4 +1,4 @@
-"""Asks the system through ctypes: which libraries are loaded, and macOS's kernel settings.
+"""Asks the system through ctypes: loaded libraries, C's variables, and macOS's kernel settings.
 
 It loads no library. A setting that is missing, as all are off macOS, is None.
 """
@@ -14,6 +14,7 @@ if sys.platform == "win32":
 
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
     _kernel.GetModuleHandleW.restype = wintypes.HMODULE
+    _getenv = ctypes.PyDLL("ucrtbase").getenv
 
     def already_loaded(path: str) -> ctypes.CDLL | None:
         handle = _kernel.GetModuleHandleW(path)
@@ -35,6 +36,7 @@ if sys.platform == "win32":
         ]
 
 else:
+    _getenv = ctypes.PyDLL(None).getenv  # With the GIL held, no `os.putenv` runs meanwhile.
     _handles: dict[str, ctypes.CDLL] = {}
 
     def already_loaded(path: str) -> ctypes.CDLL | None:
@@ -78,6 +80,14 @@ else:
                 paths.append(os.fsdecode(entry.name or b""))
                 address = entry.next
             return paths
+
+
+_getenv.restype = ctypes.c_char_p
+
+
+def native_variable(name: str) -> bytes | None:
+    value: bytes | None = _getenv(os.fsencode(name))
+    return value
 
 
 def sysctl_text(name: str) -> str | None:

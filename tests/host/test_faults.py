@@ -185,8 +185,13 @@ def test_a_clean_process_gets_its_answers(fault, one_gpu, tmp_path):
         "memory": [nvml.MEMORY if has_details else None],
         "states": ["available"],
         "hazards": [],
-        "method": "spawn" if fault == "no /proc" else "fork",  # Only /proc shows thread pools.
+        "method": "fork",
     }
+
+
+def test_without_proc_a_library_that_can_start_threads_is_not_vouched_for(tmp_path):
+    code = "sys.modules['polars'] = sys; report(lazyaccel.is_fork_safe())"
+    assert under("no /proc", tmp_path, EVERY_QUERY, code) is False
 
 
 @pytest.mark.parametrize("fault", PROCESS_FAULTS)

@@ -8,11 +8,12 @@ import sys
 _BEYOND_REACH = ("importlib", "subprocess")
 
 
-class Deadline(TimeoutError, ValueError, RuntimeError):
-    """What the host's handler raises. It fits most of the clauses that might catch it."""
+class Deadline(TimeoutError):
+    """What the host's handler raises. It fits `except OSError`, and every wider clause."""
 
 
 def _handle(number, frame):
+    del number, frame
     raise Deadline
 
 
