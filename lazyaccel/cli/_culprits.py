@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import sys
 import textwrap
 from contextlib import suppress
@@ -47,7 +48,8 @@ def _check_import(arguments: argparse.Namespace) -> int:
 
     It needs no GPU. Exits 0 if no runtime started, 1 if one did, and 2 if it could not tell.
     """
-    from .._tools.culprits.imports import check_import, check_name, describe, describe_unwatched
+    from .._tools.culprits.check_import import check_import, check_name
+    from .._tools.culprits.check_import_report import describe, describe_unwatched
 
     # The current folder counts, as it does for `python -c "import MODULE"`.
     from_here = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
@@ -73,8 +75,10 @@ def _check_import(arguments: argparse.Namespace) -> int:
 
 
 def _configure_trace(parser: argparse.ArgumentParser) -> None:
-    parser.usage = f"%(prog)s [-h] [--json] {PROGRAM_USAGE}"
+    parser.usage = f"%(prog)s [-h] [--json] [--defer] [--question NAME] {PROGRAM_USAGE}"
     add_json_option(parser)
+    parser.add_argument("--defer", action="store_true", help="trace it as `lazyaccel run` runs it")
+    add_question_option(parser)
     add_program_arguments(parser)
 
 
@@ -85,12 +89,15 @@ def _trace(arguments: argparse.Namespace) -> int:
     program's.
     """
     from .._tools.culprits.trace import Trace, end_as
+    from .._tools.run.launch import deferring
 
     def on_event(event: Event, is_descendant: bool) -> None:
         as_json = json.dumps(event, default=vars)
         _report(as_json if arguments.json else _describe(event, is_descendant))
 
     command, trace = program_in(arguments), Trace(on_event)
+    if arguments.defer or arguments.question:
+        os.environ.update(deferring(arguments.question))
     try:
         returncode = trace.run(command)
     except OSError as error:

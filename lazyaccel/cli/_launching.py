@@ -31,13 +31,11 @@ def _run(arguments: argparse.Namespace) -> int:
     This process becomes the program, and its Python children are deferred too. The exit code is the
     program's own; or 127 if the command is not found, and 126 if it cannot be run.
     """
-    from .._defer import check_question
-    from .._tools import startup
+    from .._tools.run import launch
 
     command = program_in(arguments)
-    questions = map(check_question, arguments.question)
-    os.environ.update(startup.variables("DEFER", "_defer:defer", *questions))
-    if startup.escapes(command, os.environ):
+    os.environ.update(launch.deferring(arguments.question))
+    if launch.escapes(command, os.environ):
         complain("defer() will be off, because that Python is started with -E, -I or -S")
     return _become(command)
 
@@ -137,7 +135,7 @@ def add_question_option(parser: argparse.ArgumentParser) -> None:
 
 
 def program_in(arguments: argparse.Namespace) -> list[str]:
-    from .._tools.startup import command_for
+    from .._tools.run.launch import command_for
 
     words = _without_dashes(arguments.program)
     if not words:

@@ -84,7 +84,9 @@ def _width() -> int:
 
 def _wrap(text: str, width: int, break_long_words: bool = True) -> list[str]:
     # A command in backticks stays on one line if it can. plain() has left no NUL in the text.
-    text = re.sub("`[^`]*`", lambda m: m[0].replace(" ", "\0") if len(m[0]) < width else m[0], text)
+    for command in re.findall("`[^`]*`", text):
+        if len(command) < width or not break_long_words:
+            text = text.replace(command, command.replace(" ", "\0"))
     lines = textwrap.wrap(text, width, break_long_words=break_long_words, break_on_hyphens=False)
     return [line.replace("\0", " ") for line in lines]
 

@@ -48,7 +48,8 @@ def assert_import_clean(
     Example:
         >>> assert_import_clean("json", "csv", strict=True)
     """
-    from .._tools.culprits.imports import check_import, check_name, describe
+    from .._tools.culprits.check_import import check_import, check_name
+    from .._tools.culprits.check_import_report import describe
 
     __tracebackhide__ = True  # pytest shows the caller's line instead.
     if not modules:

@@ -8,7 +8,7 @@ from traceback import StackSummary
 import pytest
 
 import lazyaccel
-from lazyaccel._fork import stacks
+from lazyaccel._tools.culprits import cures
 from lazyaccel._tools.vendors.cuda._trap import CudaTrap
 from lazyaccel.testing import simulate
 from support.running import cli, shown
@@ -59,7 +59,7 @@ def test_there_is_none_for_another_question_that_asks_torch_on_the_way(call):
             (os.path.normpath(f"{SITE}/torch/cuda/__init__.py"), 1, "is_available", ""),
         ]
     )
-    assert CudaTrap.advice.keys().isdisjoint(stacks.called(stack))
+    assert CudaTrap.advice.keys().isdisjoint(cures.called(stack))
 
 
 @pytest.mark.wheels
@@ -71,7 +71,7 @@ def test_each_name_in_the_advice_is_where_the_framework_defines_it():
         def found(module, name):
             module = importlib.import_module(module)
             code = inspect.unwrap(getattr(getattr(module, "CudaDriver", module), name)).__code__
-            return f"{{stacks._framework_module(code.co_filename)}}.{{code.co_name}}"
+            return f"{{stacks.module_in(code.co_filename)}}.{{code.co_name}}"
         show([found(*name.rsplit(".", 1)) for name in {names}])
     """
     assert shown(source) == names

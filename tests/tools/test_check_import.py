@@ -1,7 +1,6 @@
 import json
 import os
 import subprocess
-import sys
 import textwrap
 
 import pytest
@@ -170,14 +169,13 @@ def test_a_start_on_a_native_thread_names_the_line_that_was_running(check, tmp_p
 
 
 @pytest.mark.slow
-def test_the_deadlock_on_the_gil_ends_at_the_deadline(check, tmp_path):
-    if not getattr(sys, "_is_gil_enabled", lambda: True)():
-        pytest.skip("needs a GIL")
-    path = native.library(tmp_path / "threaded.so", native.ON_A_THREAD)
-    source = f"import ctypes\nprint('here')\nctypes.PyDLL('{path}').start_and_wait()"
-    code, found = check(source, "--timeout", "4")
-    assert (code, found["problem"]) == (2, "the import did not finish in 4 s")
-    assert found["stdout"] == "here\n"
+@pytest.mark.parametrize(("call", "certain"), [("cuInit", True), ("cuDriverGetVersion", False)])
+def test_so_is_one_that_an_extension_waits_for_with_the_gil(check, tmp_path, call, certain):
+    path = native.library(tmp_path / "threaded.so", native.ON_A_THREAD.replace("cuInit", call))
+    code, found = check(f"import ctypes\nctypes.PyDLL('{path}').start_and_wait()")
+    (start,) = found["starts"]
+    assert (code, found["problem"]) == (1, None)
+    assert (start["native_thread"], start["certain"]) == (True, certain)
 
 
 @pytest.mark.slow

@@ -129,9 +129,9 @@ def test_the_fork_policy_applies_to_a_program_that_never_imports_lazyaccel(worki
     assert "UnsafeForkError" in done.stderr
 
 
-def test_trace_and_run_combine(install, working_cuda):
+def test_trace_can_run_under_the_cure(install, working_cuda):
     install(SMALL_TORCH)
-    done = cli("run", "-m", "lazyaccel", "trace", "-c", ASKS)
+    done = cli("trace", "--defer", "-c", ASKS)
     assert (done.stdout, without_report(done.stderr)) == ("True True\n", [])
 
 

@@ -6,6 +6,7 @@ from traceback import StackSummary
 import pytest
 
 from lazyaccel._fork import stacks
+from lazyaccel._tools.culprits import cures
 from support import acme, native, needs
 from support.running import run
 from support.watching import SMALL_TORCH, Script, script
@@ -143,11 +144,12 @@ def test_the_slot_is_freed_once_the_driver_has_called_and_cupti_is_never_loaded(
     """) == ["", False]
 
 
-def test_a_start_on_a_native_thread_is_said_to_be_one(script, real_libcuda, tmp_path):
+@pytest.mark.parametrize("loader", ["CDLL", "PyDLL"], ids=["without the GIL", "holding the GIL"])
+def test_a_start_on_a_native_thread_is_said_to_be_one(script, real_libcuda, tmp_path, loader):
     path = native.library(tmp_path / "threaded.so", native.ON_A_THREAD)
     assert "started at a thread with no Python code" in script(f"""
         lazyaccel.watch()
-        ctypes.CDLL("{path}").start_and_wait()
+        ctypes.{loader}("{path}").start_and_wait()
         show(error_of(lazyaccel.require_fork_safe))
     """)
 
@@ -358,7 +360,7 @@ def test_a_culprit_in_a_notebook_shows_the_cells_line(working_cuda, tmp_path):
     ],
 )
 def test_only_a_question_in_an_installed_package_needs_defer(frames, expected):
-    assert (stacks.how_to_defer() in stacks.account(stack_of(frames))[-1]) is expected
+    assert (cures.how() in stacks.account(stack_of(frames))[-1]) is expected
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from typing import IO, Any
 from ..._backends import registry
 from ..._detect import is_available
 from ..._host.process import parse_stat
-from .. import startup
+from ..run import launch
 from .trace_child import Event as Event
 from .watch import Line
 
@@ -58,9 +58,9 @@ class Trace:
             name = f"TRACE_{os.getpid()}"  # One trace can run inside another.
             env = {
                 **os.environ,
-                **startup.variables(name, "_tools.culprits.trace_child:begin", journal.name),
+                **launch.variables(name, "_tools.culprits.trace_child:begin", journal.name),
             }
-            if startup.escapes(command, env):
+            if launch.escapes(command, env):
                 self.escaped[" ".join(command)] = None
             with _started(command, env) as program:
                 self._program = program.pid
@@ -83,7 +83,7 @@ class Trace:
         self._read(journal)
         # A shell or multiprocessing can start an untraced Python without any audit event.
         for words, env in self._descendants.new_commands():
-            if startup.escapes(words, env):
+            if launch.escapes(words, env):
                 self.escaped[" ".join(words)] = None
         time.sleep(_POLL)
 

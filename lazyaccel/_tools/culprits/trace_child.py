@@ -8,13 +8,15 @@ from traceback import StackSummary
 from typing import Any, Literal, NoReturn
 
 from ..._fork import stacks
+from ..._fork.advice import remedy
 from ..._fork.policy import is_lasting_fork
 from ..._fork.tracker import tracker
 from ..._host import swallow
 from ..._host.forks import after_fork
 from ..._records import Record
-from .. import startup
-from .watch import Line, advise, backends, replacement, watch, watcher
+from ..run import launch
+from . import cures
+from .watch import Line, backends, replacement, watch, watcher
 
 # Where the arguments and the variables are, in each audit event that starts a program.
 _STARTS_A_PROGRAM = {"subprocess.Popen": (1, 3), "os.exec": (1, 2), "os.posix_spawn": (1, 2)}
@@ -110,10 +112,10 @@ class _Tracer:
         try:
             words = words.split() if isinstance(words, str) else list(map(os.fsdecode, words))
             given = (os.environ if env is None else env).items()
-            if startup.escapes(words, {os.fsdecode(k): os.fsdecode(v) for k, v in given}):
+            if launch.escapes(words, {os.fsdecode(k): os.fsdecode(v) for k, v in given}):
                 self._write(escaped=" ".join(words))
-        except Exception as error:  # Python will raise its own error for bad arguments.
-            swallow(error)
+        except (AttributeError, TypeError, ValueError):
+            pass  # Python will raise its own error for bad arguments.
 
     def _tell(
         self,
@@ -129,17 +131,20 @@ class _Tracer:
         key = (kind, name, certain, at, reached_from, variable)
         if key not in self._told:  # A pool forks many times from one line.
             self._told.add(key)
-            advice = _advice(name, at.path, stack) if kind == "start" and at else None
+            advice = remedy() if kind == "fork" else None
+            if kind == "start" and at:
+                advice = _on_start(name, at.path, stack)
             self._write(**vars(Event(*key, os.getpid(), advice)))
 
 
-def _advice(name: str, path: str, stack: StackSummary) -> str | None:
+def _on_start(name: str, path: str, stack: StackSummary) -> str | None:
     """What to do about a start, or None if it is just the program using its device."""
     instead = replacement(name, stack)
-    how = stacks.how_to_cure(stack)
+    on_defer, is_cure = cures.guess(stack)
     is_at_import = any(
         frame.name == "<module>" for frame in stack[1:] if stacks.is_installed(frame.filename)
     )
-    if not (instead or how or is_at_import):
+    if not (instead or is_cure or is_at_import):
         return None
-    return advise(name, path, instead, stacks.on_defer(stack), how)
+    advice = cures.advise(path, instead, on_defer, is_cure=is_cure)
+    return f"{advice} Then trace it again, since only the first start can be seen."

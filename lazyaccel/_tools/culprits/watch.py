@@ -1,13 +1,13 @@
-"""Finds the line that starts a runtime in this process, and says what to do about it.
+"""Finds the line that starts a runtime in this process.
 
 A backend with a trap is caught inside the very call. For the others, the signs are read before and
 after every import, which names the module but not the line.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import takewhile
 from traceback import FrameSummary, StackSummary
 
 from ..._backends import registry
@@ -21,6 +21,7 @@ from ..._host.forks import no_fork
 from ..._host.process import Process
 from ..._records import Record, Sign
 from ..vendors import Trap
+from . import cures
 
 _PROGRESS = {"uncertain": 1, "failed": 2, "started": 3, "inherited": 3}
 
@@ -84,14 +85,15 @@ class Watcher:
                 for trap in self.traps.values():
                     trap.disarm()
 
-    def _caught(self, name: str, *, certain: bool) -> None:
+    def _caught(self, name: str, *, certain: bool, native_thread: bool = False) -> None:
         if tracker.is_copy:  # A start in a disposable copy harms nobody.
             return
         if self._is_news(name, certain):
             # If an earlier, uncertain call did start it, then this call is not the culprit.
             earlier = tracker.look(name).get(name) if name in self.seen else None
             is_late = earlier is not None and earlier.stage != "uncertain"
-            self._note(name, certain, None if is_late else stacks.capture())
+            origin = StackSummary() if native_thread else stacks.capture()
+            self._note(name, certain, None if is_late else origin)
         elif certain:
             for listener in tuple(self.repeat_listeners):
                 listener(name)
@@ -143,14 +145,13 @@ def backends() -> dict[str, Backend]:
 
 
 def _module_being_imported() -> StackSummary | None:
+    """A stack that ends in that module's top level, at a line that is not known: line 0."""
     if not (specs := importing.current()):
         return None
-    frame = sys._getframe()
-    while frame.f_back and not (
-        frame.f_code.co_name == "load_watched" and frame.f_locals["spec"] is specs[-1]
-    ):
-        frame = frame.f_back
-    return stacks.somewhere_in(specs[-1].origin or specs[-1].name, stacks.capture(frame))
+    path = specs[-1].origin or specs[-1].name
+    top_level = (path, "<module>")
+    importers = takewhile(lambda each: (each.filename, each.name) != top_level, stacks.capture())
+    return StackSummary([*importers, FrameSummary(path, 0, "<module>", line="")])
 
 
 @contextmanager
@@ -225,24 +226,4 @@ class Line(Record):
 def replacement(backend: str, stack: StackSummary) -> str | None:
     """A call that answers the culprit's very question, and starts nothing."""
     known = watcher.traps[backend].advice if backend in watcher.traps else {}
-    return next((known[name] for name in stacks.called(stack) if name in known), None)
-
-
-def advise(backend: str, path: str, instead: str | None, on_defer: str, how: str | None) -> str:
-    """What to do about a culprit in the file `path`. `on_defer` says whether `defer()` cures it.
-
-    If it does, `how` says how to turn it on. For an installed package the cure comes first, since
-    the reader cannot edit the line.
-    """
-    if stacks.is_installed(path):
-        late = 'Import it after the fork, or start workers with "spawn".'
-        theirs = f" The package itself could use {instead}." if instead else ""
-        return f"{on_defer} {how or late}{theirs}"
-    if instead:
-        edit = f"Use {instead}, which starts nothing."
-    else:
-        edit = (
-            "Move the call into a function that runs when the device is first needed, or queue it "
-            f'with lazyaccel.on_init("{backend}", callback).'
-        )
-    return f"{edit} Or leave the line: {on_defer} {how}" if how else edit
+    return next((known[name] for name in cures.called(stack) if name in known), None)

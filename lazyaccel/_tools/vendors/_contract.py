@@ -25,8 +25,11 @@ class Finding(Record):
 
 
 class Report(Protocol):
-    def __call__(self, *, certain: bool) -> None:
-        """Called inside the call that starts the runtime, or that may, on the caller's thread."""
+    def __call__(self, *, certain: bool, native_thread: bool = False) -> None:
+        """Called inside the call that starts the runtime, or that may, on the caller's thread.
+
+        For a `native_thread`, which must not wait for the GIL, another thread calls it afterwards.
+        """
 
 
 class Trap:

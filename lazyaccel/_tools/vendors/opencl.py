@@ -112,7 +112,8 @@ class OpenCLTrap(Trap):
                 self.report(certain=True)
                 return int(call(a, b, c, d, e))
 
-            return native.address_of(layer, result)
+            later = functools.partial(self.report, certain=True, native_thread=True)
+            return native.gated(native.address_of(layer, result), later, address)
 
         def attach(count: int, below: int, count_output: int, table_output: int) -> int:
             self.report(certain=False)  # A loader does this within the first call made to it.
@@ -128,8 +129,9 @@ class OpenCLTrap(Trap):
             native.store(table_output, c_void_p, ctypes.addressof(table))
             return 0
 
+        later = functools.partial(self.report, certain=False, native_thread=True)
         return {
-            "clGetLayerInfo": native.address_of(describe),
+            "clGetLayerInfo": native.gated(native.address_of(describe), later),
             "clInitLayer": native.address_of(attach),
         }
 

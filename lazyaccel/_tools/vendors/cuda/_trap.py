@@ -10,13 +10,14 @@ from _thread import get_ident
 from collections.abc import Callable
 from contextlib import suppress
 from ctypes import c_int, c_void_p
+from functools import partial
 from typing import Any
 
 from ...._backends.cuda import _scan
 from ...._host.files import on_real_machine
 from ...._records import Device
 from ...culprits import native
-from .. import Trap
+from .._contract import Report, Trap
 from ._driver_names import NAMES
 
 _INJECTION = "CUDA_INJECTION64_PATH"
@@ -55,7 +56,8 @@ class CudaTrap(Trap):
 
     def arm(self) -> None:
         if self._slot is None:
-            hook = native.address_of(lambda: self._injected())
+            later = partial(self._injected, native_thread=True)
+            hook = native.gated(native.address_of(lambda: self._injected()), later)
             self._slot = native.Slot(_INJECTION, {"InitializeInjection": hook})
         self._slot.take()
 
@@ -64,7 +66,7 @@ class CudaTrap(Trap):
             self._slot.release()
 
     def stand_in(self) -> None:
-        _provide_driver(lambda: self.report(certain=True), lambda call: self.refused(call))
+        _provide_driver(self.report, lambda call: self.refused(call))
         inventory = _scan.from_files()
         _provide_nvml(inventory.devices[0], inventory.driver_version or "")
         # Native code can still open a real driver by its path.
@@ -72,20 +74,20 @@ class CudaTrap(Trap):
         with suppress(OSError):
             self.arm()
 
-    def _injected(self) -> int:
-        self.report(certain=True)
+    def _injected(self, native_thread: bool = False) -> int:
+        self.report(certain=True, native_thread=native_thread)
         self.disarm()  # The driver calls only once.
         return 1
 
 
-def _provide_driver(on_init: Callable[[], None], on_refusal: Callable[[str], None]) -> None:
-    """`on_init` runs inside every cuInit, and `on_refusal` in each call that needed one first."""
+def _provide_driver(report: Report, on_refusal: Callable[[str], None]) -> None:
+    """`report` runs inside every cuInit, and `on_refusal` in each call that needed one first."""
     started = runtime_is_asking = False
 
     def init() -> int:
         nonlocal started
         started = True
-        on_init()
+        report(certain=True)
         return 0
 
     def export_table() -> int:
@@ -128,6 +130,9 @@ def _provide_driver(on_init: Callable[[], None], on_refusal: Callable[[str], Non
     }
     other = native.address_of(once_started("a function of the driver"))
     symbols = _addresses({**{name: once_started(name) for name in NAMES}, **functions})
+    for name in functions:  # These fail on a native thread, where cudart then never reaches cuInit.
+        later = partial(report, certain=name == "cuInit", native_thread=True)
+        symbols[name] = native.gated(symbols[name], later)
     native.stand_in_for("libcuda", symbols, "cu", other)
 
 

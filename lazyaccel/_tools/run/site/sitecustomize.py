@@ -12,29 +12,28 @@ _PRIVATE = "_lazyaccel_launcher"
 
 def _begin():  # type: () -> None
     preloaded = set(sys.modules)
-    from importlib import import_module, util
+    from _frozen_importlib import module_from_spec  # importlib.util takes milliseconds to load.
 
-    home = os.path.dirname(os.path.dirname(_HERE))
+    home = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
     name = os.path.basename(home)
     # Python has yet to put the script's folder on the path.
-    script = "" if sys.argv[0] in ("", "-c", "-m") else os.path.realpath(sys.argv[0])
+    script = "" if sys.argv[0] in ("", "-", "-c", "-m") else os.path.realpath(sys.argv[0])
     sys.path.insert(0, os.path.dirname(script))
     try:
-        found = getattr(util.find_spec(name), "origin", None)
+        finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
     finally:
         del sys.path[0]
-    if found is None or os.path.dirname(os.path.realpath(found)) != os.path.realpath(home):
+    if not spec or os.path.dirname(os.path.realpath(spec.origin or home)) != os.path.realpath(home):
         # The name stays free for the program's own lazyaccel, which may be another version.
         sys.modules[_PRIVATE] = type(sys)(_PRIVATE)
         sys.modules[_PRIVATE].__path__ = [os.path.dirname(home)]
         name = _PRIVATE + "." + name
     elif name not in sys.modules:
-        spec = util.spec_from_file_location(name, found)
-        assert spec is not None
         assert spec.loader is not None
-        sys.modules[name] = util.module_from_spec(spec)
+        sys.modules[name] = module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
-    import_module(name + "._tools.startup").begin(preloaded)
+    __import__(name + "._tools.run.startup", fromlist=["begin"]).begin(preloaded)
 
 
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]

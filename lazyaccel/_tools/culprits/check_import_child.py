@@ -26,7 +26,8 @@ from ..._host import PACKAGE
 from ..._host.forks import may_import
 from ..._host.process import Process
 from ..._records import Record
-from .. import startup
+from ..run import startup
+from . import cures, stand_in_machine
 from .watch import Line, replacement, watcher
 
 Verdict = Literal["clean", "started", "refused", "unknown"]
@@ -109,7 +110,7 @@ def main(
     send(already_deferred=defer.is_on())
     if questions is not None:
         watcher.listeners.append(
-            lambda name: send(candidates=stacks.possible_questions(stacks.capture()))
+            lambda name: send(candidates=cures.possible_questions(stacks.capture()))
         )
         listeners.append(
             lambda name, answer: send(question=_here(module), answered=answer is not None and name)
@@ -117,6 +118,7 @@ def main(
         for trap in watcher.traps.values():
             trap.refused = lambda call: send(refusal=Refusal(call, _here(module)))
         defer.defer(*questions)
+    machine = None if failures else stand_in_machine.show()
     if from_here:
         sys.path.insert(0, "")
     failure = _import(module)
@@ -124,6 +126,7 @@ def main(
     _flush()
 
     doubts = [f"this platform cannot be watched: {reason}" for reason in failures.values()]
+    doubts += stand_in_machine.doubts(machine) if machine else []
     for name, sign in tracker.look().items():
         if sign.stage != "uncertain" and not watcher.seen.get(name):
             watcher.seen[name] = True
@@ -165,7 +168,8 @@ def _import(module: str) -> str | None:
     except BaseException as error:
         what = f"the import raised {type(error).__name__}: {error}"[:2000].removesuffix(": ")
         frames = _from_the_import_on(extract_tb(error.__traceback__))
-        frames = [frame for frame in frames if not frame.filename.startswith("<frozen")]
+        hidden = ("<frozen", stand_in_machine.__file__)
+        frames = [frame for frame in frames if not frame.filename.startswith(hidden)]
         return f"{what} (at {stacks.place(frames[-1])})" if frames else what
     origin, folders = (getattr(spec, key, None) for key in ("origin", "submodule_search_locations"))
     if origin is None and folders:
@@ -202,8 +206,8 @@ def _describe(name: str, module: str, importing: list[ModuleSpec]) -> Start | No
         return None
     stack = tracker.origins.get(name)
     importer = threading.main_thread().ident or 0
-    if threading.get_ident() == importer:
-        frames = importers_frames = _from_the_import_on(stack or [])
+    if stack and threading.get_ident() == importer:
+        frames = importers_frames = _from_the_import_on(stack)
     else:
         importers_frames = _from_the_import_on(stacks.capture(sys._current_frames()[importer]))
         frames = list(stack or importers_frames)

@@ -1,6 +1,6 @@
-"""Checks whether importing a module starts a runtime, and puts the result into words.
+"""Checks whether importing a module starts a runtime, and tries the cures.
 
-The import happens in a fresh child that sees one simulated GPU. `imports_child` is what runs there.
+The import happens in a fresh child that sees one simulated GPU: see `check_import_child`.
 """
 
 from __future__ import annotations
@@ -8,10 +8,9 @@ from __future__ import annotations
 import json
 import math
 import os
-import textwrap
 import threading
 import time
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,11 +21,12 @@ from ..._channel import pipe
 from ..._child import Child, ChildError
 from ..._defer import check_question
 from ..._detect import probe
-from ..._fork.stacks import how_to_defer
+from ..._fork.stacks import is_library
 from ..._host.files import ROOT_VARIABLE
 from ..snapshots import simulated_environment
-from .imports_child import Import, ImportCheck, Refusal, Start, Verdict
-from .watch import Line, advise
+from . import cures
+from .check_import_child import Import, ImportCheck, Refusal, Start, Verdict
+from .watch import Line
 
 _DEFAULT_TIMEOUT = 120.0
 _MESSAGE_LIMIT = 1 << 22
@@ -36,15 +36,6 @@ _MASK = "CUDA_VISIBLE_DEVICES"
 _SEVERITY = ("clean", "unknown", "refused", "started")
 _KEPT = 1 << 13  # bytes, at each end of a child's output
 _DRAIN_PATIENCE = 1.0  # seconds, since a daemon that the child left behind may hold the pipe open
-_QUOTED_LINES, _WIDTH = 8, 88
-_ALREADY_DEFERRED = (
-    "defer() was on before the import, from sitecustomize or a .pth file. Without it, the import "
-    "may start a runtime."
-)
-_REFUSED = (
-    "The import expects the driver to have started, and may take its error for an answer. Import "
-    "it without defer(), after the fork."
-)
 
 
 def check_name(module: str) -> str:
@@ -79,7 +70,7 @@ def check_import(
     trial = first if defer else attempt(given)
     lines = first.starting_lines if defer else first.lines + trial.lines
     cure = _questions_that_cure(trial, given, attempt)
-    starts = tuple(_with_trial(each, trial.check, lines, cure) for each in check.starts)
+    starts = tuple(_with_trial(each, trial, lines, cure) for each in check.starts)
     return check.replace(starts=starts)
 
 
@@ -101,30 +92,50 @@ def _questions_that_cure(
 
 
 def _with_trial(
-    start: Start, trial: ImportCheck, lines: list[tuple[str, Line]], questions: tuple[str, ...]
+    start: Start, trial: _Attempt, lines: list[tuple[str, Line]], questions: tuple[str, ...]
 ) -> Start:
+    """Blame the line that matters most, and advise only what would end the fault."""
+    found = trial.check
+    cured = False if found.starts or found.refusals else None if found.problem else True
+    lasting = next((each for each in found.starts if each.backend == start.backend), None)
+    known = {start.culprit, *(line for name, line in lines if name == start.backend)}
+    on_defer = _on_defer(found, questions)
+    # What is left under defer() needs the reader's edit, so it comes before a library's question.
+    subject = lasting if lasting and not questions else start
+    culprit = subject.culprit
+    if subject is lasting:
+        known.discard(culprit)
+        culprit = next((each for each in subject.calls[::-1] if not is_library(each.path)), culprit)
+        if is_library(start.culprit.path):
+            start = subject.replace(culprit=culprit)
+        known.add(culprit)
+    others = sorted(known - {start.culprit}, key=lambda each: (each.path, each.line or 0))
+    # Another call in the place of one line is no fix if a second line starts the runtime too.
+    instead = None if others or found.refusals else subject.replacement
+    advice = cures.advise(culprit.path, instead, on_defer, is_cure=bool(cured or questions))
+    if subject is lasting and others and trial.lines != trial.starting_lines:
+        advice += " If you move it, use `lazyaccel run` too, for the lines that only ask."
+    return start.replace(
+        advice=advice, other_lines=tuple(others), cured_by_defer=cured, questions=questions
+    )
+
+
+def _on_defer(trial: ImportCheck, questions: tuple[str, ...]) -> str:
+    """What the import under `defer()` showed."""
+    call = f"lazyaccel.defer({', '.join(map(json.dumps, questions))})"
+    cured = f"{call} cures this: under it, the same import started nothing."
+    if questions:
+        return (
+            f"{cured} First check that nothing relies on what such a function changes, since that "
+            f"ends with the copy. {cures.how(questions)}"
+        )
     still = [f"{each.backend} is started at {each.culprit}" for each in trial.starts]
     still += (f"the driver refuses {each.call} at {each.at}" for each in trial.refusals)
-    cured = False if still else None if trial.problem else True
-    on_defer = {
-        True: "lazyaccel.defer() cures this: under it, the same import started nothing.",
-        False: f"lazyaccel.defer() does not cure this: under it, {next(iter(still), '')}.",
-        None: f"Whether lazyaccel.defer() cures this is not known: under it, {trial.problem}.",
-    }[cured]
-    if questions:
-        on_defer = (
-            f"lazyaccel.defer({', '.join(map(json.dumps, questions))}) cures this: under it, the "
-            "same import started nothing. First check that nothing relies on what such a function "
-            "changes, since that ends with the copy."
-        )
-    others = {line for name, line in lines if name == start.backend and line != start.culprit}
-    how = how_to_defer(questions) if cured or questions else None
-    return start.replace(
-        advice=advise(start.backend, start.culprit.path, start.replacement, on_defer, how),
-        other_lines=tuple(sorted(others, key=lambda each: (each.path, each.line or 0))),
-        cured_by_defer=cured,
-        questions=questions,
-    )
+    if still:
+        return f"{call} does not cure this: under it, {still[0]}."
+    if trial.problem:
+        return f"Whether {call} cures this is not known: under it, {trial.problem}."
+    return f"{cured} {cures.how()}"
 
 
 class _Attempt:
@@ -156,7 +167,7 @@ class _Attempt:
                 changed = os.environ.keys() & machine.keys() - {ROOT_VARIABLE}
                 self._callers_masks = {name: os.environ[name] for name in changed}
                 with Child(
-                    f"{__package__}.imports_child:main",
+                    f"{__package__}.check_import_child:main",
                     module,
                     from_here,
                     questions,
@@ -299,78 +310,3 @@ class _Output:
                 self.size += len(chunk)
                 self._head += chunk[: _KEPT - len(self._head)]
                 self._tail = (self._tail + chunk)[-_KEPT:]
-
-
-def describe(check: ImportCheck, *, strict: bool) -> str:
-    started = " and ".join(start.backend for start in check.starts)
-    verb = "starts" if any(start.certain for start in check.starts) else "can start"
-    headline = {"clean": "clean", "started": f"{verb} {started}", "unknown": "could not tell"}
-    headline["refused"] = "goes wrong under defer()"
-    lines = [f"{check.module}: {headline[check.verdict]}"]
-    if check.verdict == "clean" and check.stdout_size:
-        lines = [f"{check.module}: starts no runtime, but prints"]
-    if check.already_deferred:
-        lines += _field("note", textwrap.wrap(_ALREADY_DEFERRED, _WIDTH))
-    for start in check.starts:
-        lines += _start(start)
-    for refusal in check.refusals:
-        said = f'{refusal.call} failed with "not initialized" at'
-        lines += _field("refused", [said, *_quoted(refusal.at)])
-    if check.verdict == "refused":
-        lines += _field("fix", textwrap.wrap(_REFUSED, _WIDTH))
-    if check.problem and check.verdict != "unknown":
-        lines += _field(
-            "after", ["with only a stand-in for the driver,", *check.problem.splitlines()]
-        )
-    elif check.problem:
-        lines += _field("reason", check.problem.splitlines())
-        lines += _field("stderr", check.stderr.strip().splitlines()[-_QUOTED_LINES:])
-    if check.stdout_size:
-        warning = "an error under --strict" if strict else "which can corrupt a worker's protocol"
-        quoted = map(repr, check.stdout.splitlines()[:_QUOTED_LINES])
-        lines += _field("stdout", [f"{check.stdout_size} bytes, {warning}", *quoted])
-    return "\n".join(lines)
-
-
-def describe_unwatched(checks: Iterable[ImportCheck]) -> str:
-    by_reason: dict[str, dict[str, None]] = {}
-    for check in checks:
-        for name, reason in check.unwatched.items():
-            by_reason.setdefault(reason, {})[name] = None
-    return "\n".join(
-        f"Not watched on this machine: {', '.join(names)} ({reason})."
-        for reason, names in by_reason.items()
-    )
-
-
-def _start(start: Start) -> Iterator[str]:
-    culprit = _quoted(start.culprit)
-    if start.native_thread:
-        culprit.append("(a native thread made the call while this ran)")
-    elif start.culprit.line is None:
-        culprit.append("(somewhere in this module)")
-    if not start.certain:
-        culprit.append("(with some drivers, this call already starts the runtime)")
-    yield from _field("backend", [start.backend])
-    width = max(len(step.module) for step in start.imports)
-    steps = (
-        f"{step.module:{width}}  {Line(step.path or '', step.line)}".rstrip()
-        for step in start.imports
-    )
-    yield from _field("imports", steps)
-    if len(start.calls) > 1:
-        yield from _field("calls", map(str, start.calls))
-    yield from _field("culprit", culprit)
-    yield from _field("also", (text for line in start.other_lines for text in _quoted(line)))
-    advice = textwrap.wrap(start.advice, _WIDTH, break_long_words=False, break_on_hyphens=False)
-    yield from _field("fix", advice)
-
-
-def _quoted(line: Line) -> list[str]:
-    return [str(line), *filter(None, [line.source])]
-
-
-def _field(label: str, lines: Iterable[str]) -> Iterator[str]:
-    for line in lines:
-        yield f"  {label:9}{line}"
-        label = ""
