@@ -24,10 +24,10 @@ from lazyaccel._backends.catalogue import CATALOGUE
 from lazyaccel._backends.cuda import _libcuda
 from lazyaccel._backends.opencl import _scan
 from lazyaccel._channel import Channel, ChannelError, pipe
-from lazyaccel._host import pci, process
+from lazyaccel._host import memory, pci, process
 from lazyaccel._tools import doctor
 from lazyaccel._tools.snapshots import _format, take
-from lazyaccel._workers import memory, ranks
+from lazyaccel._workers import ranks
 from lazyaccel.testing import simulate
 from support import native, needs
 from support.specimens import MACHINES, PACKAGE_FILES, lay_out, sound_answers
