@@ -17,9 +17,11 @@ from .._detect import (
     is_built,
 )
 from .._errors import AlreadyInitializedError, LazyAccelError
+from .._fork.advice import remedy
 from .._fork.policy import describe
 from .._fork.tracker import tracker
 from .._host import pci, swallow
+from .._host.cache import cached_until_variables_change
 from .._records import Device, Inventory, Record
 from .._words import counted
 from . import ranks
@@ -99,15 +101,29 @@ def pin_process(
     else:
         if not will_exec:
             require_unstarted(name, f"pin rank {rank}", "pin")
+        _notice_dead_devices(name)
         masks, own = _deal(name, rank, per_worker, share, keep_peers, own_only=True), per_worker
         if not masks:
             return
     if virtual_rank:
         if ranks.innermost(true_env) is None:
             true_env[TORCHRUN.variable] = str(rank)
-        os.environ.update(ranks.virtual_variables(true_env, own))
+        set_variables(ranks.virtual_variables(true_env, own))
     if masks:
-        os.environ.update(masks, **mark_variable(name, rank, masks, own, true_env))
+        set_variables(masks | mark_variable(name, rank, masks, own, true_env))
+
+
+def set_variables(variables: Mapping[str, str]) -> None:
+    """Set them for this process, and for every worker that it starts from now on."""
+    os.environ.update(variables)
+    # A forkserver's workers get the variables that it began with. Once it is forgotten, the next
+    # worker starts a new one, and the old one ends after its last worker.
+    for package in ("multiprocessing", "multiprocess"):
+        server = getattr(sys.modules.get(f"{package}.forkserver"), "_forkserver", None)
+        if server and server._forkserver_pid is not None:
+            with server._lock:
+                os.close(server._forkserver_alive_fd)
+                server._forkserver_pid = server._forkserver_alive_fd = None
 
 
 def _own_count(name: str) -> int:
@@ -140,12 +156,18 @@ def _scheduler_has_bound(
         return len(found.visible) <= per_worker or not has_own_rank or ranks.is_slurm_task()
     # Flux and sites' wrappers bind without saying so. The sign is a mask of exactly one worker's
     # share, on a node that has more devices.
-    if len(found.visible) != per_worker:
+    is_masked = found.variables or len(found.devices) > per_worker
+    if len(found.visible) != per_worker or not is_masked or found.cause == "mask-cut-short":
         return False
-    masks = _deal(name, 0, per_worker)
-    is_exact = any(os.environ.get(variable) == value for variable, value in masks.items())
     in_step = ranks.devices_in_slurm_step() if launcher is SLURM else None
-    return is_exact and (in_step or len(found.devices)) > per_worker
+    return (in_step or len(found.devices)) > per_worker
+
+
+def require_known(found: Inventory, aim: str, error: type[Exception] = LazyAccelError) -> None:
+    if found.state in ("unknown", "broken"):
+        raise error(
+            f"cannot {aim}, because {found.reason}. Run `lazyaccel doctor` to see what to do."
+        )
 
 
 def require_unstarted(name: str, aim: str, function: str) -> None:
@@ -164,8 +186,7 @@ def require_unstarted(name: str, aim: str, function: str) -> None:
     elif stages == ["inherited"]:
         raise AlreadyInitializedError(
             f"too late to {aim}: this process was forked after the {name} runtime "
-            f"started, {effect}:\n{culprit}\n"
-            'Fork before that, or start workers with the "spawn" method.'
+            f"started, {effect}:\n{culprit}\n{remedy()}"
         )
     else:
         raise AlreadyInitializedError(
@@ -214,6 +235,7 @@ def worker_env(
     name = backend_to_pin(backend)
     if name is None:
         return {}
+    _notice_dead_devices(name)
     masks = _deal(name, rank, per_worker, share, keep_peers)
     if not (masks and virtual_rank):
         return masks
@@ -232,6 +254,43 @@ def pinned_env(rank: int, *, backend: str | None = None, per_worker: int = 1) ->
     return {**masks, **mark_variable(name, int(rank), masks, int(per_worker), true_env)}
 
 
+def pinned_envs(
+    workers: int | None, backend: str | None, per_worker: int, share: bool
+) -> list[dict[str, str]]:
+    """Each pool worker's variables, with the mark that makes its own `pin()` change nothing.
+
+    By default there are as many workers as the devices allow. With nothing to pin there are none.
+    """
+    name, per_worker = backend_to_pin(backend), checked_integer("per_worker", per_worker, least=1)
+    if name is None or not worker_env(0, backend=name, per_worker=per_worker):
+        return []
+    places, true_env = len(_visible(name)[1]) // per_worker, ranks.with_true_rank(os.environ)
+    if workers is not None and workers > places and not share:
+        raise LazyAccelError(
+            f"cannot pin {workers} workers with {per_worker} each: the visible devices are "
+            f"enough for {places}. Lower max_workers, leave it out, or pass share=True."
+        )
+    dealt = (_deal(name, rank, per_worker, share) for rank in range(workers or places))
+    return [
+        masks | mark_variable(name, rank, masks, per_worker, true_env)
+        for rank, masks in enumerate(dealt)
+    ]
+
+
+@cached_until_variables_change
+def _notice_dead_devices(name: str) -> None:
+    """Only the details show a device that cannot start. Later inventories then leave it out."""
+    if registry.get(name).masks:
+        registry.inventory(name, details=True, masked=False)
+
+
+@cached_until_variables_change
+def _visible(name: str) -> tuple[Inventory, tuple[Device, ...]]:
+    """It is kept, or dealing to each of many ranks would go through all the devices."""
+    found = registry.inventory(name)
+    return found, found.visible
+
+
 def _deal(
     name: str,
     rank: int,
@@ -242,13 +301,8 @@ def _deal(
     own_only: bool = False,
 ) -> dict[str, str]:
     """The masks for a rank. With `own_only`, it gets none of this process's peers' devices."""
-    found = registry.inventory(name)
-    if found.state in ("unknown", "broken"):
-        raise LazyAccelError(
-            f"cannot give rank {rank} its own {name} device, because {found.reason}. "
-            "Run `lazyaccel doctor` to see what to do."
-        )
-    visible = found.visible
+    found, visible = _visible(name)
+    require_known(found, f"give rank {rank} its own {name} device")
     if not visible:
         return {}
     count = len(without_peers(visible) if own_only else visible)
@@ -256,38 +310,62 @@ def _deal(
     first = rank % max(workers, 1) * per_worker
     rotated = visible[first:] + visible[:first]
     variables = in_order(name, rotated if keep_peers else rotated[:per_worker])
-    if variables and (workers == 0 or (rank >= workers and not share)):
-        seen = counted(count, f"{name} device")
-        seen += " can be seen" if count == len(visible) else " can be used, the rest being peers'"
-        seen += f" ({found.reason})" if found.reason else ""
-        if workers == 0:
-            raise LazyAccelError(f"each worker needs {per_worker} devices, but only {seen}.")
-        raise LazyAccelError(
-            f"no device is left for rank {rank}: {seen}, enough for {counted(workers, 'worker')} "
-            f"with {per_worker} each. Start fewer workers on this node, or let them share devices "
-            "with share=True (`lazyaccel exec --share`)."
+    if not variables or rank < workers or (share and workers):
+        return variables
+    seen = counted(count, f"{name} device")
+    seen += " can be seen" if count == len(visible) else " can be used, the rest being peers'"
+    seen += f" ({found.reason})" if found.reason else ""
+    if workers == 0:
+        raise LazyAccelError(f"each worker needs {per_worker} devices, but only {seen}.")
+    advice = "Start fewer workers on this node, or"
+    if own_only and workers == 1 and len(found.devices) > len(visible):
+        advice = (
+            "This process is already pinned, as by worker_env(), and pin() would divide its "
+            "devices a second time. Leave pin() out. If all ranks have this same mask, widen it or"
         )
-    return variables
+    raise LazyAccelError(
+        f"no device is left for rank {rank}: {seen}, enough for {counted(workers, 'worker')} "
+        f"with {per_worker} each. {advice} let the ranks share devices with share=True "
+        "(`lazyaccel exec --share`)."
+    )
 
 
 def backend_to_pin(backend: str | None, stacklevel: int = 3) -> str | None:
     """The backend whose devices are dealt out. It warns if a backend's devices are unknown."""
-    if backend is not None:
-        return None if backend == registry.CPU else registry.check_name(backend)
-    name = default_backend()
-    if os.environ.get(OVERRIDE_VARIABLE):
+    if backend is None:
+        if (name := default_to_pin()) is None and (doubtful := undecided_backend()):
+            reason = registry.inventory(doubtful).reason
+            message = f"workers get no {doubtful} device of their own, because {reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
         return name
-    if name is not None and registry.get(name).last_resort:
+    if backend == registry.CPU:
+        return None
+    if not _visible(registry.check_name(backend))[0].devices:
+        meant = default_backend(masked=False)
+        if meant not in (None, backend) and device_type(meant) == backend:
+            raise LazyAccelError(
+                f'there is no {backend} device here. "{backend}" is only torch\'s name for the '
+                f'{meant} devices: pass backend="{meant}", or leave it out.'
+            )
+    return backend
+
+
+@cached_until_variables_change
+def default_to_pin() -> str | None:
+    name = default_backend()
+    if name and registry.get(name).last_resort and not os.environ.get(OVERRIDE_VARIABLE):
         # OpenCL has no mask, but its devices are usually some vendor's GPUs, which have one.
         return first_accelerator() or name
-    if name is None:
-        for each in registry.backends():
-            if registry.get(each).last_resort or not registry.get(each).masks:
-                continue
-            if is_built(each) and (found := registry.inventory(each)).state == "unknown":
-                message = f"workers get no {each} device of their own, because {found.reason}"
-                warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
     return name
+
+
+def undecided_backend() -> str | None:
+    """A backend that a package might use and a mask could pin, but whose devices are unknown."""
+    for name in () if os.environ.get(OVERRIDE_VARIABLE) else registry.backends():
+        can_be_pinned = registry.get(name).masks and not registry.get(name).last_resort
+        if can_be_pinned and is_built(name) and registry.inventory(name).state == "unknown":
+            return name
+    return None
 
 
 def checked_integer(name: str, value: int, *, least: int) -> int:
@@ -447,8 +525,7 @@ def without_peers(visible: tuple[Device, ...]) -> tuple[Device, ...]:
 def _marks() -> dict[str, Mark]:
     try:
         return {each["backend"]: Mark(**each) for each in json.loads(os.environ[PINNED_VARIABLE])}
-    except (KeyError, TypeError, ValueError, RecursionError) as error:  # absent, or not ours
-        swallow(error)
+    except (KeyError, TypeError, ValueError, RecursionError):  # absent, or not ours
         return {}
 
 

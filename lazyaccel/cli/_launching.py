@@ -99,7 +99,7 @@ def _exec(arguments: argparse.Namespace) -> int:
             raise ValueError("--virtual-rank and --keep-peers are for ranks, and not for --claim")
         min_free, timeout = arguments.min_free, arguments.timeout or 0
         try:
-            claim_for_process(count, backend, share, min_free, timeout, will_exec=True)
+            claim_for_process(count, backend, share, min_free, timeout, is_in_time=True)
         except KeyboardInterrupt:  # This is the usual way to give up waiting.
             return 128 + signal.SIGINT
     elif (arguments.min_free, arguments.timeout) != (None, None):

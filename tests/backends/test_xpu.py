@@ -133,8 +133,8 @@ def test_masks(machine, monkeypatch, variables, expected):
         ({MASK: "3,1"}, {MASK: "3"}),
         ({HIERARCHY: "COMPOSITE", MASK: "0.0,1.1"}, {MASK: "1.1"}),
         ({SELECTOR: "level_zero:gpu"}, {MASK: "1"}),
-        ({SELECTOR: "level_zero:0,2;opencl:cpu"}, {SELECTOR: "level_zero:2;opencl:cpu"}),
-        ({MASK: "1,2,3", SELECTOR: "!*:0"}, {SELECTOR: "level_zero:2"}),
+        ({SELECTOR: "*:0,2;opencl:cpu"}, {MASK: "2", SELECTOR: "level_zero:gpu;opencl:cpu"}),
+        ({MASK: "1,2,3", SELECTOR: "!*:0"}, {MASK: "3", SELECTOR: "level_zero:gpu"}),
     ],
 )
 def test_restricting(machine, monkeypatch, parent, expected):

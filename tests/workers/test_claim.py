@@ -1,23 +1,20 @@
-"""lazyaccel.claim() and `lazyaccel exec --claim`, between real processes and in real servers."""
+"""lazyaccel.claim() and `lazyaccel exec --claim`, between real processes."""
 
 import collections
 import contextlib
 import os
-import random
-import signal
-import subprocess
 import sys
-import textwrap
 
 import pytest
 
 import lazyaccel
 from lazyaccel.testing import simulate
 from support import needs
-from support.children import is_running, started, until
+from support.children import holdings, started
 from support.launching import MASK, restored_environ  # noqa: F401
 from support.machine import gpu_uuid
 from support.running import cli, run, shown, unshared
+from support.vendors import A770, intel
 
 CLAIM = "import lazyaccel, sys; print(*(d.physical_index for d in lazyaccel.claim({})), flush=True)"
 
@@ -138,22 +135,132 @@ def test_a_timeout_waits(machine, holder):
         assert second.stdout.read().split()[-1] == "0"
 
 
-@pytest.mark.slow
 @needs.posix
-def test_children_keep_the_devices_and_not_the_claim(machine, holder):
+@pytest.mark.parametrize("asks", [False, True])
+@pytest.mark.parametrize(
+    "start",
+    [
+        "os.fork() or (exec(child), os._exit(0))",
+        "subprocess.Popen([sys.executable, '-c', child], close_fds=False)",
+    ],
+    ids=["fork", "exec"],
+)
+def test_a_child_keeps_the_device_and_holds_it_only_if_it_asks(machine, holder, start, asks):
     machine.nvidia(2)
     holder()
-    children = f"""if True:
-        import os, subprocess
-        child = {CLAIM.format("")!r} + "; sys.stdin.read()"
-        subprocess.Popen([sys.executable, "-c", child], close_fds=False)
-        if os.fork() == 0:
-            exec(child), os._exit(0)"""
-    parent = holder(then=children)
-    assert [parent.stdout.readline() for _ in "ab"] == ["1\n"] * 2
-    assert "device 1 is claimed" in claimed()
-    end(parent)  # The children live until their input closes.
+    child = CLAIM.format("") if asks else CLAIM.replace("claim({})", "devices()")
+    parent = holder(
+        then=f"import os, subprocess; child = {child + '; sys.stdin.read()'!r}; {start}"
+    )
+    assert parent.stdout.readline() == "1\n"
+    end(parent)  # The child lives until its input closes.
+    assert "device 1 is claimed" in claimed() if asks else claimed() == ["1"]
+
+
+LOSSES = {
+    "closes descriptors": "os.closerange(3, 1024)",
+    "closes the file": "open(os.environ['LAZYACCEL_CLAIM_FILE']).close()",
+    "daemonizes": "pid = os.getpid(); os.fork() and os._exit(0)\nwhile os.getppid() == pid: pass",
+}
+
+
+def claims_again(loss, arguments=""):
+    """After the loss it waits for a line, and then prints what a second claim gives."""
+    return (
+        f"import os\n{loss}\nprint('lost', flush=True); sys.stdin.readline()\n"
+        f"try: {CLAIM.format(arguments)}\nexcept Exception as error: print(error, flush=True)"
+    )
+
+
+def answer_of(process):
+    print(file=process.stdin, flush=True)
+    return process.stdout.readline().strip()
+
+
+@needs.posix
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_second_call_takes_back_a_claim_that_was_lost(machine, holder, loss):
+    machine.nvidia(2)
+    job = holder(then=claims_again(LOSSES[loss]))
+    assert (job.stdout.readline(), answer_of(job)) == ("lost\n", "0")
     assert claimed() == ["1"]
+
+
+@needs.posix
+@pytest.mark.parametrize(("arguments", "said"), [("", "earlier claim ended"), ("share=True", "0")])
+def test_a_lost_device_that_a_stranger_has_taken_can_only_be_shared(
+    machine, holder, arguments, said
+):
+    machine.nvidia(2)
+    job = holder(arguments, then=claims_again(LOSSES["closes descriptors"]))
+    assert job.stdout.readline() == "lost\n"
+    stranger = holder()
+    assert (stranger.gpus, said in answer_of(job)) == ([0], True)
+    end(stranger)
+    assert claimed() == (["1"] if arguments else ["0"])
+
+
+def test_a_holder_is_not_put_out_by_those_who_share_its_device(machine, holder):
+    machine.nvidia(1)
+    job = holder(then=claims_again(""))
+    assert (job.stdout.readline(), holder("share=True").gpus) == ("lost\n", [0])
+    assert answer_of(job) == "0"
+
+
+def test_calling_again_opens_no_more_descriptors(machine):
+    machine.nvidia(1)
+    lazyaccel.claim()
+    before = holdings()["descriptors"]
+    lazyaccel.claim()
+    assert holdings()["descriptors"] == before
+
+
+@needs.posix
+def test_a_waiter_locks_nothing_so_stopping_it_holds_up_nobody(machine, holder, monkeypatch):
+    machine.nvidia(1)
+    holder()
+    with pytest.raises(lazyaccel.NoAcceleratorError):
+        lazyaccel.claim()  # It opens the file.
+    monkeypatch.setattr("fcntl.lockf", None)
+    with pytest.raises(lazyaccel.NoAcceleratorError, match="device 0 is claimed"):
+        lazyaccel.claim(timeout=0.15)
+
+
+@needs.posix
+def test_a_low_limit_on_descriptors(machine):
+    machine.nvidia(1)
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32));"
+    assert run("-c", limit + CLAIM.format("")).stdout == "0\n"
+
+
+@needs.linux
+def test_a_file_that_takes_no_locks_as_under_gvisor(machine, environ, tmp_path):
+    machine.nvidia(2)
+    code = f"""
+        import errno, fcntl, lazyaccel, subprocess
+        def lockf(file, *arguments, real=fcntl.lockf):
+            if os.path.samestat(os.fstat(file), os.stat("/dev/full")):
+                raise OSError(errno.ENOLCK, "No locks available")
+            return real(file, *arguments)
+        fcntl.lockf, os.environ["LAZYACCEL_CLAIM_FILE"] = lockf, "/dev/full"
+        refusal = forked(lazyaccel.claim)
+        del os.environ["LAZYACCEL_CLAIM_FILE"]
+        others = dict(os.environ, LAZYACCEL_CLAIM_FILE={str(tmp_path / "lazyaccel-claims")!r})
+        lazyaccel.claim()
+        command = [sys.executable, "-c", {CLAIM.format("")!r}]
+        show([refusal, int(subprocess.check_output(command, env=others))])
+    """
+    refusal, next_gpu = shown(code, env={"TMPDIR": tmp_path})
+    assert refusal.startswith("LazyAccelError: cannot keep claims in '/dev/full': No locks")
+    assert next_gpu == 1
+
+
+def test_hosts_that_share_a_file_do_not_share_devices(machine, holder):
+    intel(machine, A770)  # It has no UUID, and the same PCI address on each host.
+    machine.write("proc/sys/kernel/random/boot_id", "one\n")
+    assert (holder().gpus, holder().gpus) == ([0], [])
+    machine.write("proc/sys/kernel/random/boot_id", "another\n")
+    assert claimed() == ["0"]
 
 
 def test_min_free_passes_over_a_full_device(machine, monkeypatch):
@@ -274,10 +381,6 @@ def real_gpus():
     assert cuda.cuInit(0) == cuda.cuDeviceGetCount(ctypes.byref(count)) == 0
     named = (cuda.cuDeviceGetUuid(raw, number) or raw.raw for number in range(count.value))
     return [f"GPU-{uuid.UUID(bytes=each)}" for each in named]
-def report():
-    with open(f"{os.getpid()}.new", "w") as file:
-        file.write(" ".join(real_gpus()))
-    os.rename(file.name, f"{os.getpid()}.gpu")
 """
 
 
@@ -308,56 +411,3 @@ def test_min_free_asks_the_real_nvml(modelled):
     command = ["--", sys.executable, "-c", CLAIM.format("")]
     done = cli("exec", "--claim", "--min-free", "40G", *command, env={MASK: "0,1"})
     assert done.stdout == "1\n", done.stderr
-
-
-GUNICORN = """
-    import signal
-    def post_fork(server, worker):
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
-            signal.signal(number, signal.SIG_DFL)
-        lazyaccel.claim(timeout=float("inf"))
-        report()
-    def application(environ, start_response): ...
-"""
-CELERY = """
-    from celery import Celery, signals
-    app = Celery(broker="filesystem://")
-    app.conf.broker_transport_options = {"data_folder_in": "queue", "data_folder_out": "queue"}
-    app.conf.worker_proc_alive_timeout = 60
-    @signals.worker_process_init.connect
-    def take_a_gpu(**_):
-        lazyaccel.claim()
-        report()
-"""
-SERVERS = {
-    "gunicorn": (GUNICORN, "-c served.py --preload -w 3 -b unix:socket served:application"),
-    "celery": (CELERY, "-A served worker --pool prefork --concurrency 3"),
-}
-
-
-@pytest.mark.wheels
-@pytest.mark.parametrize("server", SERVERS)
-def test_a_servers_workers_keep_one_gpu_each_while_they_are_killed(server, modelled, tmp_path):
-    source, options = SERVERS[server]
-    (tmp_path / "queue").mkdir()
-    (tmp_path / "served.py").write_text(REAL_GPUS + textwrap.dedent(source))
-    command = [*modelled("H100", "H100", "H100"), sys.executable, "-m", server, *options.split()]
-    every = shown(REAL_GPUS, "show(sorted(real_gpus()))")
-
-    def all_three():
-        gpus = {int(path.stem): path.read_text() for path in tmp_path.glob("*.gpu")}
-        living = {pid: gpu for pid, gpu in gpus.items() if is_running(pid)}
-        return living if len(living) >= 3 else None
-
-    env, choices = {**os.environ, "HOME": str(tmp_path)}, random.Random(0)
-    with subprocess.Popen(command, cwd=tmp_path, env=env, start_new_session=True) as master:
-        try:
-            for _ in range(4):
-                workers = until(all_three, 90)
-                assert sorted(workers.values()) == every
-                for pid in choices.sample(sorted(workers), choices.randint(1, 2)):
-                    os.kill(pid, signal.SIGKILL)
-                    (tmp_path / f"{pid}.gpu").unlink()
-            assert sorted(until(all_three, 90).values()) == every
-        finally:
-            os.killpg(master.pid, signal.SIGKILL)

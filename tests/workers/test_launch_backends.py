@@ -91,6 +91,39 @@ def test_a_rocm_task_bound_by_its_site_stays_as_it_is(masks):
         assert seen("rocm") == [3]
 
 
+def test_an_xpu_task_bound_by_its_selector_stays_as_it_is():
+    masks = {"ONEAPI_DEVICE_SELECTOR": "level_zero:3"}
+    with simulate(xpu=8, env={**STEP, "SLURM_LOCALID": "3", **masks}):
+        lazyaccel.pin()
+        assert seen("xpu") == [3]
+
+
+@pytest.mark.parametrize("call", [lazyaccel.worker_env, lazyaccel.pin, lazyaccel.claim])
+def test_torchs_name_for_amd_gpus_is_not_taken_for_no_device(call):
+    with simulate(rocm=2, built=["rocm"]), pytest.raises(LazyAccelError, match='backend="rocm"'):
+        call(1, backend=lazyaccel.device_type())
+
+
+def test_torch_counts_a_workers_own_devices_before_its_runtime_starts(torch):
+    """Until then torch reads the masks itself, and by other rules than the runtime's."""
+    workers = []
+    for backend, masks, _ in CASES:
+        if backend in ("cuda", "rocm", "xpu"):
+            with simulate(**{backend: 8}, env=masks):
+                workers += [(backend, masks | lazyaccel.worker_env(1), 1)]
+                workers += [(backend, masks | mask_for([]), 0)] if backend != "xpu" else []
+    code = f"""
+        import torch
+        from unittest import mock
+        def count(backend, variables):
+            torch.version.hip = "7.2" if backend == "rocm" else None
+            with mock.patch.dict(os.environ, variables):
+                return len((torch.xpu if backend == "xpu" else torch.cuda)._parse_visible_devices())
+        show([count(backend, variables) for backend, variables, _ in {workers}])
+    """
+    assert shown(code) == [expected for *_, expected in workers]
+
+
 def test_each_backend_is_pinned_on_its_own():
     with simulate(cuda=4, npu=4):
         for _ in range(2):

@@ -108,11 +108,40 @@ def test_any_integer_type_is_a_rank(machine):
     assert worker_env(Rank()) == {MASK: "2"}
 
 
-def test_mixed_models_are_dealt_by_index_with_no_child(machine, stand_in_cuda, stand_in_calls):
+def test_mixed_models_are_dealt_by_index_with_no_start_of_the_driver(
+    machine, stand_in_cuda, stand_in_calls
+):
     machine.nvidia(["NVIDIA T4", H100, "NVIDIA T4"])
     dealt = shown("import lazyaccel; show([lazyaccel.worker_env(rank) for rank in range(3)])")
     assert dealt == [{MASK: "0"}, {MASK: "1"}, {MASK: "2"}]
     assert stand_in_calls() == []
+
+
+def test_a_gpu_that_the_driver_cannot_start_is_dealt_to_nobody(on_gpu, environ):
+    del environ["LAZYACCEL_ROOT"]
+    on_gpu("H100", "H100", "H100")
+    code = """
+        import ctypes, lazyaccel
+        os.environ["MODEL_GPUS"] = "H100,H100"  # The third keeps its files.
+        def count(take, rank):
+            os.environ.update(take(rank) or {})
+            cuda, number = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+            cuda.cuInit(0), cuda.cuDeviceGetCount(ctypes.byref(number))
+            return number.value
+        ways = lazyaccel.worker_env, lazyaccel.pin
+        show([[forked(lambda: count(take, rank)) for rank in (1, 2)] for take in ways])
+    """
+    for last, extra in shown(code):
+        assert last == 1
+        assert "no device is left for rank 2" in extra
+
+
+@pytest.mark.parametrize("built", [["rocm"], []])
+def test_the_devices_are_gone_through_once_for_all_ranks(built, monkeypatch):
+    with simulate(rocm=64, built=built):
+        worker_env(0), worker_env(0)
+        monkeypatch.setattr("lazyaccel._backends.rocm.BACKEND.select", None)
+        assert [worker_env(rank)["HIP_VISIBLE_DEVICES"] for rank in range(64)][-1] == "63"
 
 
 def test_mig_instances_are_dealt_by_uuid(machine, environ, stand_in_nvml):

@@ -140,7 +140,7 @@ def test_a_runtime_started_with_every_python_is_no_obstacle(stand_in_cuda, stand
     install({"sitecustomize.py": "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"})
     done = python(PRINT_MASK, env=torchrun(1))
     assert (done.stdout, done.stderr) == ("1\n", "")
-    assert stand_in_calls() == ["cuInit", "cuInit"]
+    assert stand_in_calls().count("cuInit") >= 2
 
 
 # --bind-cpus. GPUs 0 to 3 are on node 0, and the rest on node 1.

@@ -5,9 +5,9 @@ import pytest
 
 import lazyaccel
 from lazyaccel import LazyAccelError, pin
-from lazyaccel._workers.launch import pinned_env
+from lazyaccel._workers.launch import pinned_envs
 from lazyaccel.testing import simulate
-from support import needs
+from support import needs, nvml
 from support.launching import BATCH_SCRIPT, MASK, STEP, restored_environ, torchrun  # noqa: F401
 from support.machine import gpu_uuid
 from support.running import really_on, shown
@@ -71,6 +71,14 @@ def test_one_device_for_two_ranks_is_an_error(environ, mask):
 
 
 # Pinning twice
+
+
+@pytest.mark.parametrize("per_worker", [1, 2])
+def test_a_worker_that_its_launcher_has_pinned_is_told_so(environ, per_worker):
+    environ.update(lazyaccel.worker_env(2, per_worker=per_worker))
+    with pytest.raises(LazyAccelError, match=r"already pinned, as by worker_env") as raised:
+        pin(2, per_worker=per_worker)
+    assert "fewer workers" not in str(raised.value)
 
 
 @pytest.mark.parametrize("again", [{}, {"rank": 1}, {"per_worker": 2}])
@@ -138,7 +146,7 @@ def test_an_inner_launcher_with_too_many_ranks_is_an_error(environ):
 
 def test_a_worker_given_the_marked_variables_ignores_its_parents_rank(environ):
     environ.update(torchrun(1))
-    assert child_pins(env=pinned_env(6)) == ["6"]
+    assert child_pins(env=pinned_envs(None, None, 1, False)[6]) == ["6"]
 
 
 # Tasks that Slurm has bound
@@ -355,10 +363,10 @@ def test_a_failed_start_of_the_real_driver_is_too_late_as_well(real_libcuda):
     assert shown(CU_INIT, TRY_PIN, "show(try_pin(1))")[:2] == [None, "AlreadyInitializedError"]
 
 
-def test_a_child_forked_after_the_start_is_told_to_spawn(working_cuda):
+def test_a_child_forked_after_the_start_is_told_the_way_out(working_cuda):
     mask, kind, message = shown(TRY_PIN, CU_INIT, "show(forked(lambda: try_pin(1)))")
     assert (mask, kind) == (None, "AlreadyInitializedError")
-    assert '"spawn"' in message
+    assert "--clean-workers" in message
 
 
 def test_children_forked_before_the_start_are_pinned(working_cuda):
@@ -366,8 +374,9 @@ def test_children_forked_before_the_start_are_pinned(working_cuda):
     assert shown(TRY_PIN, code) == [["0"], ["7"]]
 
 
-def test_signs_that_cannot_tell_warn_and_pin(machine, stand_in_nvml):
+def test_signs_that_cannot_tell_warn_and_pin(machine, environ, stand_in_nvml):
     machine.write("dev/dxg")
+    environ.update(nvml.reporting(*map(nvml.gpu, range(8))))
     code = """
         import ctypes, warnings
         ctypes.CDLL("libnvidia-ml.so.1")

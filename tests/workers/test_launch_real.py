@@ -154,7 +154,8 @@ def test_multiprocessing(machine, tmp_path):
 
 
 @needs.linux
-def test_a_forkservers_worker_loses_a_pin_made_after_the_server_started(machine, tmp_path):
+@pytest.mark.parametrize("call", ["pin(1)", "claim()"])
+def test_a_forkservers_later_workers_follow_a_pin(machine, tmp_path, call):
     machine.nvidia(3)
     (tmp_path / "main.py").write_text(
         "import multiprocessing, lazyaccel\n"
@@ -162,12 +163,12 @@ def test_a_forkservers_worker_loses_a_pin_made_after_the_server_started(machine,
         "    with multiprocessing.get_context(method).Pool(1) as pool:\n"
         "        return pool.apply(lazyaccel.device_count)\n"
         "if __name__ == '__main__':\n"
-        "    count('forkserver')\n"
-        "    lazyaccel.pin(1)\n"
-        "    print(count('forkserver'), count('spawn'))\n"
+        "    with multiprocessing.get_context('forkserver').Pool(1) as early:\n"
+        f"        lazyaccel.{call}\n"
+        "        print(count('forkserver'), early.apply(lazyaccel.device_count))\n"
     )
     done = run(tmp_path / "main.py")
-    assert done.stdout == "3 1\n", done.stderr
+    assert (done.stdout, done.stderr) == ("1 3\n", "")
 
 
 @needs.cuda_python

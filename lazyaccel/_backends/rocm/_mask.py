@@ -81,10 +81,14 @@ def select(found: Inventory) -> Inventory:
 
 def masks_for(devices: Sequence[Device]) -> dict[str, str]:
     """Narrow the innermost mask alone: narrowing ROCR_ too would renumber what HIP indexes."""
-    variable = hip_variable() or (ROCR if ROCR in os.environ else HIP)
+    variable, has_rocr = hip_variable(), ROCR in os.environ
+    if variable is None:  # torch counts an empty ROCR_ as one device.
+        return _masks.listing(devices, (ROCR if has_rocr and devices else HIP,))
+    if variable == CUDA:  # Beside ROCR_, torch's count ignores CUDA_. Slurm sets those two.
+        return _masks.listing(devices, (HIP, CUDA) if has_rocr else (CUDA,))
     # Launchers that set both HIP_ and CUDA_ refuse to run when the two differ.
-    are_twins = HIP in os.environ and os.environ.get(CUDA) == os.environ[HIP]
-    return _masks.listing(devices, (HIP, CUDA) if are_twins else (variable,))
+    are_twins = os.environ.get(CUDA) == os.environ[HIP]
+    return _masks.listing(devices, (HIP, CUDA) if are_twins else (HIP,))
 
 
 def _apply(found: Inventory) -> tuple[list[int], dict[str, Parsed], dict[int, int | str]]:

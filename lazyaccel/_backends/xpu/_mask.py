@@ -95,47 +95,32 @@ def select(found: Inventory) -> Inventory:
     reasons = [_masks.explain(name, each.entries, each.problem) for name, each in stages.items()]
     if len(positions) < len((selector or affinity).entries):
         reasons.append("PyTorch lists only the newest family of GPUs, discrete before integrated")
-    every = range(len(found.devices))
-    if _has_indices(_selector_terms()[0]):
-        found = found.with_mask_ids(map(positions.get, every))
-    else:
-        found = found.with_mask_ids(affinity.entries.get(each, each) for each in every)
-    return _masks.applied(found, list(positions), problems, "; ".join(reasons))
+    found = found.with_mask_ids(affinity.entries.get(n, n) for n in range(len(found.devices)))
+    return _masks.applied(found, positions, problems, "; ".join(reasons))
 
 
 def masks_for(devices: tuple[Device, ...]) -> dict[str, str]:
-    mask = ",".join(str(each.mask_id) for each in sorted(devices, key=lambda d: d.index or 0))
-    ours, others = _selector_terms()
-    if not _has_indices(ours):
-        return {AFFINITY: mask}
-    return {SELECTOR: ";".join([f"level_zero:{mask}", *others])}
-
-
-def _selector_terms() -> tuple[list[str], list[str]]:
-    """The selector's terms that bear on Level Zero, and the rest."""
+    """Narrow the driver's mask, since torch's count reads no other until its runtime starts."""
+    rising = sorted(devices, key=lambda device: device.index or 0)
+    masks = _masks.listing(rising, (AFFINITY,))
     terms = list(filter(None, os.environ.get(SELECTOR, "").lower().split(";")))
     ours = [term for term in terms if term.lstrip("!").partition(":")[0] in _OURS]
-    return ours, [term for term in terms if term not in ours]
+    if any(map(str.isdigit, "".join(ours))):  # Its indices would count what the new mask leaves.
+        masks[SELECTOR] = ";".join(["level_zero:gpu", *(t for t in terms if t not in ours)])
+    return masks
 
 
-def _has_indices(terms: list[str]) -> bool:
-    """Such a selector counts what the mask leaves, so it is narrowed in the mask's place."""
-    return any(map(str.isdigit, "".join(terms)))
-
-
-def _apply(found: Inventory) -> tuple[dict[int, int], Parsed, Parsed | None]:
-    """The visible positions, each with SYCL's index for it; and what each variable chose."""
+def _apply(found: Inventory) -> tuple[list[int], Parsed, Parsed | None]:
+    """The visible positions, and what each variable chose."""
     assert isinstance(found, Gpus)
     tiles = [unit.tiles for unit in found.units]
     affinity = parse_affinity(os.environ.get(AFFINITY, ""), tiles, found.is_flat)
     # Level Zero has a driver for each family: discrete ones first, then the newer. PyTorch keeps
     # the first (c10/xpu/XPUFunctions.cpp).
     ranks = [(not unit.is_discrete, -unit.generation) for unit in found.units]
-    listed = dict(enumerate(sorted(affinity.entries, key=ranks.__getitem__)))
+    listed = sorted(affinity.entries, key=ranks.__getitem__)
     selector = None
     if listed and SELECTOR in os.environ:
         selector = parse_selector(os.environ[SELECTOR], len(listed))
-        listed = {index: listed[index] for index in selector.entries}
-    first = min((ranks[position] for position in listed.values()), default=None)
-    visible = {position: index for index, position in listed.items() if ranks[position] == first}
-    return visible, affinity, selector
+        listed = [listed[index] for index in selector.entries]
+    return [n for n in listed if ranks[n] == ranks[listed[0]]], affinity, selector
