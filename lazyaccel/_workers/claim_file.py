@@ -127,14 +127,15 @@ def is_taken(file: int, start: int, length: int = 1) -> bool:
     if sys.platform == "win32":
         if is_free := take(file, start, length):
             release(file, start, length)
-        return not is_free
     elif sys.platform == "linux":  # struct flock
         asked = struct.pack("hhqqi0q", fcntl.F_WRLCK, os.SEEK_SET, start, length, 0)
-        kind = struct.unpack("hhqqi0q", fcntl.fcntl(file, fcntl.F_GETLK, asked))[0]
+        kind, *_ = struct.unpack("hhqqi0q", fcntl.fcntl(file, fcntl.F_GETLK, asked))
+        is_free = kind == fcntl.F_UNLCK
     else:
         asked = struct.pack("qqihhi0q", start, length, 0, fcntl.F_WRLCK, os.SEEK_SET, 0)
-        kind = struct.unpack("qqihhi0q", fcntl.fcntl(file, fcntl.F_GETLK, asked))[3]
-    return bool(kind != fcntl.F_UNLCK)
+        *_, kind, _, _ = struct.unpack("qqihhi0q", fcntl.fcntl(file, fcntl.F_GETLK, asked))
+        is_free = kind == fcntl.F_UNLCK
+    return not is_free
 
 
 @contextmanager

@@ -50,8 +50,8 @@ class Ticket(Record):
         return self.secret ^ self.place
 
 
-_one_at_a_time = threading.RLock()  # Record locks do not tell a process's threads apart.
-after_fork(lambda: _one_at_a_time._at_fork_reinit())  # type: ignore[attr-defined]
+one_at_a_time = threading.RLock()  # Record locks do not tell a process's threads apart.
+after_fork(lambda: one_at_a_time._at_fork_reinit())  # type: ignore[attr-defined]
 
 
 def claim(
@@ -79,7 +79,7 @@ def claim(
     Example:
         >>> (gpu,) = lazyaccel.claim(timeout=3600)  # at the top of a job on a shared machine
     """
-    with _one_at_a_time:
+    with one_at_a_time:
         return claim_for_process(count, backend, share, min_free, timeout, is_in_time=False)
 
 

@@ -108,7 +108,7 @@ def test_any_integer_type_is_a_rank(machine):
     assert worker_env(Rank()) == {MASK: "2"}
 
 
-def test_mixed_models_are_dealt_by_index_with_no_start_of_the_driver(
+def test_mixed_models_are_dealt_with_no_cuinit(
     machine, stand_in_cuda, stand_in_calls
 ):
     machine.nvidia(["NVIDIA T4", H100, "NVIDIA T4"])

@@ -1,0 +1,93 @@
+"""`defer(claim=True)`: each process claims a device just before it starts the runtime.
+
+Such a claim is provisional until the runtime is seen to start, since the call may start nothing.
+A child takes back its parent's provisional pin, or all of a server's workers would inherit it.
+
+Every Python under `lazyaccel run --claim` imports this, so the claim's own modules load late.
+"""
+
+import os
+import sys
+
+from .._defer import importing, starts
+from .._errors import LazyAccelError
+from .._host.forks import after_fork
+
+#: It holds the claimer's pid, and each changed variable's value from before and after the claim.
+_PROVISIONAL = "_LAZYACCEL_PROVISIONAL"
+# These start the runtime from native code, where defer() cannot see it coming. So a process claims
+# as soon as it has one of them.
+_UNSEEN = frozenset(
+    ("ctranslate2", "cupy", "faiss", "llama_cpp", "onnxruntime", "paddle", "pycuda", "tensorrt")
+)
+
+
+def claim_at_start() -> None:
+    """From now on, call `claim(share=True)` before each start of a runtime."""
+    if _claim not in starts.before:
+        starts.before.append(_claim)
+        starts.after.append(_make_final)
+        after_fork(_begin)
+        _begin()
+        for package in _UNSEEN:
+            importing.after_import(package, _begin)
+
+
+def _begin() -> None:
+    """Called in each new process, forked or not, and after the import of an unseen package."""
+    is_wanted = any(map(sys.modules.get, _UNSEEN))
+    if not is_wanted and _PROVISIONAL not in os.environ:
+        return
+    from .._fork.tracker import tracker
+
+    if tracker.is_copy or tracker.look():
+        return
+    if is_wanted:
+        _claim_early()
+    else:
+        _undo_the_parents()
+
+
+def _claim_early() -> None:
+    """An error here would be lost in a fork hook, or be taken for a missing package."""
+    try:
+        _claim()
+    except LazyAccelError as error:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+        os.write(2, os.fsencode(f"lazyaccel: process {os.getpid()} gets no GPU: {error}\n"))
+
+
+def _claim() -> None:
+    import json
+
+    from . import claims, launch
+
+    with claims.one_at_a_time:
+        _undo_the_parents()
+        before = dict(os.environ)
+        # Where the devices are unknown, naming the backend makes that an error.
+        claims.claim(backend=launch.default_to_pin() or launch.undecided_backend(), share=True)
+        now = {name: os.environ[name] for name in launch.pinned_variables() if name in os.environ}
+        changes = {n: (before.get(n), value) for n, value in now.items() if before.get(n) != value}
+        if launch.PINNED_VARIABLE in changes:  # It is no second call.
+            os.environ[_PROVISIONAL] = json.dumps([os.getpid(), changes])
+
+
+def _make_final(backend: str) -> None:
+    os.environ.pop(_PROVISIONAL, None)
+
+
+def _undo_the_parents() -> None:
+    import json
+
+    pid, changes = json.loads(os.environ.get(_PROVISIONAL) or "[0, {}]")
+    if pid == os.getpid():
+        return
+    os.environ.pop(_PROVISIONAL, None)
+    # Otherwise the parent has chosen this process's devices itself.
+    if all(os.environ.get(name) == after for name, (_, after) in changes.items()):
+        for name, (before, _) in changes.items():
+            if before is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = before
