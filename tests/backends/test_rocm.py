@@ -23,6 +23,16 @@ def test_devices_are_described_from_files(machine):
     assert (lazyaccel.device_type("rocm"), lazyaccel.dist_backend("rocm")) == ("cuda", "nccl")
 
 
+def test_peers_are_the_other_cards_of_a_hive_whatever_the_mask(machine, monkeypatch):
+    amd(machine, 6, partitions=2)
+    for node in range(12):
+        properties = machine.root / f"{KFD_NODES}/{node + 1}/properties"
+        properties.write_text(f"{properties.read_text()}hive_id {(7, 9, 7, 9, 7, 0)[node // 2]}\n")
+    monkeypatch.setenv(HIP, "5,2,10")
+    found = [device.peers for device in lazyaccel.devices("rocm")]
+    assert found == [(address(0), address(4)), (address(3),), ()]
+
+
 def test_partitions_count_in_numeric_order_and_keep_their_cards_address(machine):
     amd(machine, 3, partitions=4).pci("0000:80:00.1", 0x1002, 0xAB28, 0x040300)
     machine.write("dev/dri/renderD200")

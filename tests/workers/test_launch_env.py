@@ -108,9 +108,7 @@ def test_any_integer_type_is_a_rank(machine):
     assert worker_env(Rank()) == {MASK: "2"}
 
 
-def test_mixed_models_are_dealt_with_no_cuinit(
-    machine, stand_in_cuda, stand_in_calls
-):
+def test_mixed_models_are_dealt_with_no_cuinit(machine, stand_in_cuda, stand_in_calls):
     machine.nvidia(["NVIDIA T4", H100, "NVIDIA T4"])
     dealt = shown("import lazyaccel; show([lazyaccel.worker_env(rank) for rank in range(3)])")
     assert dealt == [{MASK: "0"}, {MASK: "1"}, {MASK: "2"}]

@@ -31,19 +31,22 @@ class Rocm(Backend):
     @property
     def settings(self) -> tuple[str, ...]:  # type: ignore[override]
         try:
-            return (_scan.OVERRIDE, _scan.DXG_DETECTION, *_scan.node_overrides())
-        except (
-            OSError
-        ) as error:  # Descriptors have run out, so the scan will fail and keep nothing.
+            overrides = _scan.node_overrides()
+        except OSError as error:  # With no descriptor left, the scan will fail and keep nothing.
             swallow(error)
-            return (_scan.OVERRIDE, _scan.DXG_DETECTION)
+            overrides = ()
+        return (_scan.OVERRIDE, _scan.DXG_DETECTION, *overrides)
 
     def scan(self, details: bool) -> Inventory:
-        found = _scan.scan(details)
+        found = _scan.scan()
         if found.state == "absent" and _missing.platform_without_files():
             from . import _hip
 
             return _hip.scan(self)
+        if details and isinstance(found, _scan.Gpus):
+            from ._details import detailed
+
+            return detailed(found)
         return found
 
     def select(self, inventory: Inventory) -> Inventory:
@@ -63,7 +66,9 @@ class Rocm(Backend):
         return _mask.masks_for(devices)
 
     def free_memory(self, inventory: Inventory) -> tuple[int | None, ...]:
-        free = _scan.free_by_index(inventory)
+        from ._details import free_by_index
+
+        free = free_by_index(inventory)
         return tuple(free.get(device.index) for device in inventory.visible)
 
     def signs(self, process: "Process") -> Sign | None:

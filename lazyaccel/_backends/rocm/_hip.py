@@ -59,15 +59,11 @@ def start() -> ctypes.CDLL:
     return hip
 
 
-def list_devices() -> list[dict[str, Any]]:
-    return _gpus(start())
-
-
 def answer() -> dict[str, Any]:
     """The GPUs under the present masks. It runs only in a disposable child."""
     try:
         hip = _load()
-        gpus = _gpus(hip)
+        gpus = list_gpus(hip)
     except LazyAccelError as error:
         return {"error": str(error)}
     variable = _mask.hip_variable()
@@ -103,7 +99,7 @@ def _check(code: int, function: str) -> None:
         raise InitError(f"{function} failed with error {code}")
 
 
-def _gpus(hip: ctypes.CDLL) -> list[dict[str, Any]]:
+def list_gpus(hip: ctypes.CDLL) -> list[dict[str, Any]]:
     count = ctypes.c_int()
     if (code := hip.hipGetDeviceCount(ctypes.byref(count))) == _NO_DEVICE:
         return []

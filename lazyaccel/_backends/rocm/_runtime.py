@@ -8,17 +8,12 @@ from ..._host import packages, swallow
 from ..._host.process import Process
 from ..._records import Sign
 from .. import _signs
-from . import _mask, _scan
 
 _HSA = "libhsa-runtime64"
 _SONAME = "libhsa-runtime64.so.1"
 _BUNDLERS = ("torch", "_rocm_sdk_core")
 _SUCCESS, _NOT_INITIALIZED = 0, 0x100B
 _VERSION_MAJOR = 0
-_GPU, _MULTI_PRODUCER = 1, 0
-# What hsa_agent_get_info can be asked.
-_QUEUE_MIN_SIZE, _DEVICE_TYPE = 13, 17
-_LOCATION, _PRODUCT_NAME, _DOMAIN, _UUID = 0xA006, 0xA009, 0xA00F, 0xA011
 
 
 def signs(process: Process) -> Sign | None:
@@ -57,11 +52,11 @@ def _has_kfd_open(process: Process) -> bool:
 def start() -> ctypes.CDLL:
     """Call hsa_init, which leaves HIP itself to start on first use."""
     hsa = _load()
-    _check(hsa, "hsa_init")
+    check(hsa, "hsa_init")
     return hsa
 
 
-def _check(hsa: ctypes.CDLL, function: str, *arguments: object) -> None:
+def check(hsa: ctypes.CDLL, function: str, *arguments: object) -> None:
     if code := getattr(hsa, function)(*arguments):
         text = ctypes.c_char_p()
         hsa.hsa_status_string(code, ctypes.byref(text))
@@ -94,59 +89,3 @@ def _load() -> ctypes.CDLL:
             swallow(error)
             failures.append(error)
     raise LazyAccelError(f"the HSA runtime cannot be loaded ({failures[0]}). Install ROCm.")
-
-
-def list_devices() -> list[dict[str, str | None]]:
-    """The runtime's GPUs. It has applied ROCR_ itself; HIP's mask is applied here."""
-    hsa = start()
-    gpus = [_describe(hsa, agent) for agent in _gpu_agents(hsa)]
-    if not (gpus and (variable := _mask.hip_variable())):
-        return gpus
-    parsed = _mask.parse_hip(os.environ[variable], [gpu["uuid"] for gpu in gpus])
-    return [gpus[position] for position in parsed.entries]
-
-
-def create_queue() -> bool:
-    """Reach the kernel, as hsa_init and listing agents do not in a forked child."""
-    hsa = start()
-    for agent in _gpu_agents(hsa)[:1]:
-        size, queue = _number(hsa, agent, _QUEUE_MIN_SIZE), ctypes.c_void_p()
-        unknown = ctypes.c_uint32(-1)
-        arguments = (size, _MULTI_PRODUCER, None, None, unknown, unknown, ctypes.byref(queue))
-        _check(hsa, "hsa_queue_create", ctypes.c_uint64(agent), *arguments)
-        return True
-    return False
-
-
-def _gpu_agents(hsa: ctypes.CDLL) -> list[int]:
-    agents: list[int] = []
-
-    def visit(agent: int, data: int | None) -> int:
-        agents.append(agent)
-        return _SUCCESS
-
-    visitor = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_void_p)(visit)
-    _check(hsa, "hsa_iterate_agents", visitor, None)
-    return [agent for agent in agents if _number(hsa, agent, _DEVICE_TYPE) == _GPU]
-
-
-def _describe(hsa: ctypes.CDLL, agent: int) -> dict[str, str | None]:
-    uuid = _text(hsa, agent, _UUID)
-    domain, location = _number(hsa, agent, _DOMAIN), _number(hsa, agent, _LOCATION)
-    return {
-        "name": _text(hsa, agent, _PRODUCT_NAME),
-        "uuid": None if uuid == "GPU-XX" else uuid,
-        "pci_address": _scan.pci_address(domain, location),
-    }
-
-
-def _number(hsa: ctypes.CDLL, agent: int, attribute: int) -> int:
-    value = ctypes.c_uint32()
-    hsa.hsa_agent_get_info(ctypes.c_uint64(agent), attribute, ctypes.byref(value))
-    return value.value
-
-
-def _text(hsa: ctypes.CDLL, agent: int, attribute: int) -> str | None:
-    buffer = ctypes.create_string_buffer(256)
-    hsa.hsa_agent_get_info(ctypes.c_uint64(agent), attribute, buffer)
-    return buffer.value.decode(errors="replace") or None

@@ -13,7 +13,7 @@ DRIVERS = ("i915", "xe")
 _INTEGRATED_SLOT = "0000:00:02."
 # The families that Intel's compute runtime supports, oldest first, with spans of their PCI ids.
 # Source: shared/source/dll/devices/devices_base.inl in intel/compute-runtime.
-_DISCRETE = {
+DISCRETE = {
     "dg1": ((0x4905, 0x4909),),
     "dg2": ((0x4F80, 0x4F88), (0x5690, 0x5697), (0x56A0, 0x56C2)),
     "pvc": ((0x0B69, 0x0B69), (0x0B6E, 0x0B6E), (0x0BD0, 0x0BDB)),
@@ -29,7 +29,7 @@ _INTEGRATED = {
     "ptl": ((0xB080, 0xB0B0), (0xFD80, 0xFD81)),
     "nvl": ((0xD740, 0xD75F),),
 }
-_FAMILIES = _DISCRETE | _INTEGRATED
+_FAMILIES = DISCRETE | _INTEGRATED
 # The names that the runtime gives, from the same source.
 _DATA_CENTRE = {
     0x0BD4: "Max 1550VG", 0x0BD5: "Max 1550", 0x0BD6: "Max 1550", 0x0BD7: "Max 1350",
@@ -82,7 +82,7 @@ def scan() -> Inventory:
         return _without_gpus()
     usable = sorted((card for card in nodes if files.can_use(nodes[card])), key=pci.bus_order)
     if not usable:
-        return _missing.denied(nodes[min(nodes, key=lambda card: not _is_discrete(card))])
+        return _missing.denied(nodes[min(nodes, key=lambda card: not is_discrete(card))])
     return arrange([_describe(card) for card in usable])
 
 
@@ -116,22 +116,12 @@ def _completed(card: Card, number: int) -> Card:
 
 
 def _describe(card: str) -> Card:
-    family = _family(card)
+    family = family_at(card)
     device = Device("xpu", name=_NAMES.get(pci.device_id(card) or 0), pci_address=card, arch=family)
-    return Card(device, _is_discrete(card), _count_tiles(card) if family == "pvc" else 1)
+    return Card(device, is_discrete(card), _count_tiles(card) if family == "pvc" else 1)
 
 
-def has_only_integrated() -> bool:
-    cards = pci.displays(VENDOR)
-    return bool(cards) and not any(map(_is_discrete, cards))
-
-
-def discrete_cards() -> list[str]:
-    """The cards of a known family, with a driver or without."""
-    return [card for card in pci.displays(VENDOR) if _family(card) in _DISCRETE]
-
-
-def _family(card: str) -> str | None:
+def family_at(card: str) -> str | None:
     return family_of(pci.device_id(card) or 0)
 
 
@@ -142,12 +132,12 @@ def family_of(model: int) -> str | None:
 
 def _is_supported(card: str) -> bool:
     # An id that is not in the table is an old part on i915, and a new one on xe.
-    return _family(card) is not None or pci.driver(card) == "xe"
+    return family_at(card) is not None or pci.driver(card) == "xe"
 
 
-def _is_discrete(card: str) -> bool:
-    family = _family(card)
-    return family in _DISCRETE if family else not card.startswith(_INTEGRATED_SLOT)
+def is_discrete(card: str) -> bool:
+    family = family_at(card)
+    return family in DISCRETE if family else not card.startswith(_INTEGRATED_SLOT)
 
 
 def _render_nodes(cards: list[str]) -> dict[str, str]:

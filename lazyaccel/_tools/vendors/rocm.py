@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from uuid import NAMESPACE_OID, uuid5
 
 from ..._backends import _missing, device_code
-from ..._backends.rocm import _hip, _mask, _runtime, _scan, can_run
+from ..._backends.rocm import _hip, _mask, _scan, can_run
 from ..._errors import InitError
 from ..._host import files, packages
 from ..._records import Build, Device, Inventory
+from . import _hsa
 from ._cards import TORCH_FAMILY, from_index, how_to_allow, idle_cards
 from ._contract import NOT_LISTED, NUMBER, TEXT, BackendTools, Finding, Model, listing_of, look_up
 
@@ -174,10 +175,6 @@ _KEYS = (_hip.ANSWER, _hip.MASKED_ANSWER)
 _GPU = {**dict.fromkeys(("name", "uuid", "pci_address", "arch"), TEXT), "memory": NUMBER}
 
 
-def _list_devices() -> list[dict[str, str | None]]:
-    return _hip.list_devices() if files.platform() == "win32" else _runtime.list_devices()
-
-
 # Each model's PCI id and revision, gfx_target_version, compute units and GiB.
 _CHIPS = {
     "MI210": (0x740F, 0x02, 90010, 104, 64),
@@ -209,6 +206,7 @@ def _model(model: Model, names: Sequence[str]) -> None:
             "domain": int(domain, 16),
             "location_id": int(bus, 16) << 8,
             "drm_render_minor": model.render_node(address),
+            "hive_id": int(version < 100000),  # xGMI joins the Instincts, and no Radeon has it.
             "unique_id": uuid5(NAMESPACE_OID, f"rocm {number}").int >> 64,
         }
         node = f"{nodes}/{2 + number}"
@@ -228,9 +226,9 @@ TOOLS = BackendTools(
     explain=explain,
     can_run=can_run,
     suggest_build=suggest_build,
-    is_integrated=_scan.has_only_apus,
-    list_devices=_list_devices,
-    use_runtime=_runtime.create_queue,
+    is_integrated=_hsa.has_only_apus,
+    list_devices=_hsa.list_devices,
+    use_runtime=_hsa.create_queue,
     model=lambda model, count: _model(model, ["MI300X"] * count),
     named_model=_model,
     inert_settings=(_scan.OVERRIDE, _scan.DXG_DETECTION),

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from ..._backends import _missing
-from ..._backends.xpu import ANSWER, _runtime, _scan
+from ..._backends.xpu import ANSWER, _scan
 from ..._child import ask
 from ..._errors import InitError
-from ..._host import files, pci
+from ..._host import files
 from ..._records import Build, Inventory
+from . import _level_zero
 from ._cards import TORCH_FAMILY, from_index, how_to_allow, idle_cards
 from ._contract import NOT_LISTED, TEXT, BackendTools, Finding, Model, listing_of, look_up
 
@@ -22,7 +23,7 @@ REMEDIES = {
 
 
 def diagnose(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]:
-    cards = _scan.discrete_cards()
+    cards = _level_zero.discrete_cards()
     if inventory.devices:
         yield from idle_cards("xpu", cards, _scan.DRIVERS, _how_to_bind)
     elif inventory.state == "no-driver" and cards:
@@ -52,13 +53,13 @@ def suggest_build(inventory: Inventory, build: Build) -> str:
 
 
 def _how_to_bind(card: str) -> str:
-    module = "i915" if _scan.family_of(pci.device_id(card) or 0) in _ON_I915 else "xe"
+    module = "i915" if _scan.family_at(card) in _ON_I915 else "xe"
     where = "On the host, and not in this container: " if files.in_container() else ""
     return how_to_allow(module, [card]) or where + REMEDIES["no-driver"]
 
 
 def _libraries() -> Iterator[Finding]:
-    answer = ask(LIBRARIES, f"{_runtime.__name__}:missing_libraries")
+    answer = ask(LIBRARIES, f"{_level_zero.__name__}:missing_libraries")
     if answer.failure:
         problem = f"Level Zero's libraries were not checked: the child {answer.failure}."
         advice = "Run `lazyaccel verify` on that machine to see whether it starts."
@@ -105,9 +106,9 @@ TOOLS = BackendTools(
     diagnose=diagnose,
     explain=explain,
     suggest_build=suggest_build,
-    is_integrated=_scan.has_only_integrated,
-    list_devices=_runtime.list_devices,
-    use_runtime=_runtime.allocate,
+    is_integrated=_level_zero.has_only_integrated,
+    list_devices=_level_zero.list_devices,
+    use_runtime=_level_zero.allocate,
     model=lambda model, count: _model(model, ["B580"] * count),
     named_model=_model,
     inert_settings=(_scan.HIERARCHY, _scan.ORDER),
