@@ -10,6 +10,7 @@ from .._errors import InitCallbackError, InitError, PoisonedForkError
 from .._host import is_the_hosts
 from .._host.forks import after_fork
 from .._records import Sign
+from .advice import remedy
 from .policy import describe, in_bad_fork, is_initialized
 from .tracker import tracker
 
@@ -37,8 +38,6 @@ def init(backend: str | None = None, *, force: bool = False) -> None:
     """
     name = current(required=True) if backend is None else backend
     if not force and in_bad_fork(name):
-        from .advice import remedy
-
         raise PoisonedForkError(
             f"cannot start {name} in this process, which was forked too late; it would hang or "
             f"crash:\n{describe(tracker.hazards(name))}\n{remedy()}"

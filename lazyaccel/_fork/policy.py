@@ -10,6 +10,7 @@ from .._host import hints
 from .._host.forks import no_fork
 from .._records import Hazard
 from . import threads
+from .advice import remedy
 from .tracker import tracker
 
 _POLICIES = ("ignore", "warn", "raise")
@@ -141,8 +142,6 @@ def describe(hazards: Iterable[Hazard]) -> str:
 
 
 def _unsafe_message(hazards: tuple[Hazard, ...]) -> str:
-    from .advice import remedy
-
     verb = "has" if any(hazard.certain for hazard in hazards) else "may have"
     return (
         f"a device runtime {verb} started, so a forked child that uses the device can hang or "
