@@ -55,7 +55,8 @@ else:
             __import__("typing")  # That waits for the thread which is importing it.
         for home in (home for home, names in _PUBLIC.items() if name in names.split()):
             try:
-                return globals().setdefault(name, getattr(_host.load(home), name))
+                module = __import__(home, globals(), fromlist=[name], level=1)
+                return globals().setdefault(name, getattr(module, name))
             except ModuleNotFoundError as error:
                 if error.name not in (f"{__name__}.{layer}" for layer in _OPTIONAL):
                     raise

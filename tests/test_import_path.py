@@ -70,6 +70,10 @@ def test_a_fork_loads_only_the_vendor_that_may_have_started(before, vendor):
     }
 
 
+def test_a_name_that_is_a_module_can_be_the_first_one_used():
+    assert run("-c", "import lazyaccel; print(lazyaccel.files.number('7'))").stdout.split() == ["7"]
+
+
 def test_one_gpu_in_mig_mode_without_an_instance_for_us():
     """`current()` once stopped at the first GPU, and so disagreed with `is_available()`."""
     machine = copy.deepcopy(MACHINES["cuda"][1])

@@ -48,6 +48,7 @@ def compiled(monkeypatch, tmp_path):
         monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path / "bytecode"))
 
 
+@pytest.mark.full
 @beside_busy_threads
 def test_a_thousand_forks_beside_threads_that_ask_refresh_and_initialize():
     code = """
@@ -90,7 +91,7 @@ def test_a_first_call_while_another_thread_imports_typing(call):
         stalled = threading.Event()
         def stall(event, arguments):
             if event == "exec" and "typing" in sys.modules and not stalled.is_set():
-                stalled.set(), time.sleep(2)
+                stalled.set(), time.sleep(0.5)
         sys.addaudithook(stall)
         threading.Thread(target=__import__, args=["typing"]).start(), stalled.wait()
         show(lazyaccel.{call})

@@ -11,7 +11,6 @@ from support.running import run, shown
 from support.runtimes import CUDA
 
 pytestmark = needs.linux
-FULL = pytest.mark.full
 
 
 # The start method, once the three ways to ask have agreed.
@@ -139,7 +138,13 @@ def offline():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["jax", "polars", *(pytest.param(n, marks=FULL) for n in ("tensorflow", "onnxruntime"))]
+    "name",
+    [
+        "jax",
+        pytest.param("polars", marks=pytest.mark.wheels),
+        pytest.param("tensorflow", marks=pytest.mark.full),
+        pytest.param("onnxruntime", marks=pytest.mark.full),
+    ],
 )
 def test_a_library_that_has_computed_on_the_cpu_means_spawn(name):
     needs.module(name)
