@@ -247,11 +247,6 @@ def ancestry() -> Iterator[Start]:
         process = str(parent)
 
 
-def original_variables() -> dict[str, str] | None:
-    """This process's variables as they were before Python or anyone else changed them."""
-    return _variables("self")
-
-
 def _reads_a_terminal(pid: int | None) -> bool | None:
     """Whether a process's standard input is a pseudo-terminal, or None if that cannot be seen."""
     try:

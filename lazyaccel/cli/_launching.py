@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 from ._output import AddCommand, complain
@@ -20,13 +21,14 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _configure_run(parser: argparse.ArgumentParser) -> None:
-    parser.usage = f"%(prog)s [-h] [--question NAME] {PROGRAM_USAGE}"
-    add_question_option(parser)
+    parser.usage = "%(prog)s [-h] [--clean-workers] [--claim] [--question NAME]\n"
+    parser.usage += f"                     {PROGRAM_USAGE}"
+    add_defer_options(parser)
     add_program_arguments(parser)
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    """Run an unedited program under lazyaccel.defer(), so that its imports leave it able to fork.
+    """Run a program so that it can still fork: lazyaccel.defer() with no edit.
 
     This process becomes the program, and its Python children are deferred too. The exit code is the
     program's own; or 127 if the command is not found, and 126 if it cannot be run.
@@ -34,7 +36,7 @@ def _run(arguments: argparse.Namespace) -> int:
     from .._tools.run import launch
 
     command = program_in(arguments)
-    os.environ.update(launch.deferring(arguments.question))
+    os.environ.update(defer_variables(arguments))
     if launch.escapes(command, os.environ):
         complain("defer() will be off, because that Python is started with -E, -I or -S")
     return _become(command)
@@ -79,7 +81,7 @@ def _configure_exec(parser: argparse.ArgumentParser) -> None:
 
 
 def _exec(arguments: argparse.Namespace) -> int:
-    """Give this rank its own devices, then become COMMAND.
+    """Run a command on its own GPUs: those of its rank, or unclaimed ones.
 
     The rank is the one given by torchrun, mpirun, srun or the like. With --claim no rank is needed:
     the command gets devices that no other process has claimed. The exit code is the command's own;
@@ -122,6 +124,25 @@ def add_program_arguments(parser: argparse.ArgumentParser) -> None:
     for option, text in (("-m", "run a module"), ("-c", "run a string of Python")):
         kinds.add_argument(option, dest="option", action="store_const", const=option, help=text)
     parser.add_argument("program", nargs=argparse.REMAINDER, help="what to run, and its arguments")
+
+
+def add_defer_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--clean-workers",
+        action="store_true",
+        help="for a parent that computes on the GPU: do not fork multiprocessing's workers from it",
+    )
+    parser.add_argument(
+        "--claim", action="store_true", help="spread the processes that use a GPU over the GPUs"
+    )
+    add_question_option(parser)
+
+
+def defer_variables(arguments: argparse.Namespace) -> dict[str, str]:
+    from .._tools.run.launch import deferring
+
+    options = {"clean_workers": arguments.clean_workers, "claim": arguments.claim}
+    return deferring(arguments.question, **options)
 
 
 def add_question_option(parser: argparse.ArgumentParser) -> None:
@@ -180,14 +201,11 @@ def _replace_with(command: list[str]) -> NoReturn:
 
 
 def _environment() -> dict[str, str]:
-    from .._workers.ranks import original_variables
-
     # execve refuses a variable with no name, which the kernel lets a parent pass.
     variables = {name: value for name, value in os.environ.items() if name}
-    # Under the C locale, Python sets LC_CTYPE as it starts.
-    if (original := original_variables()) is not None:
-        if "LC_CTYPE" in original:
-            variables["LC_CTYPE"] = original["LC_CTYPE"]
-        else:
-            variables.pop("LC_CTYPE", None)
+    # Under the C locale, Python sets LC_CTYPE as it starts. Only Linux tells what it was before.
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:
+        original = re.search(rb"(?:^|\0)LC_CTYPE=([^\0]*)", file.read())
+        variables.pop("LC_CTYPE", None)
+        variables.update({"LC_CTYPE": os.fsdecode(original[1])} if original else {})
     return variables
