@@ -35,6 +35,8 @@ CASES = [
     ("hpu", {}, ALL),
     ("npu", {}, ALL),
     ("npu", {"ASCEND_RT_VISIBLE_DEVICES": "1,3,4,6"}, [1, 3, 4, 6]),
+    ("mlu", {CUDA: "5,2"}, [5, 2]),
+    ("mlu", {"CN_VISIBLE_DEVICES": "1,3", CUDA: "0"}, [1, 3]),
     ("neuron", {}, ALL),
     ("neuron", {"NEURON_RT_VISIBLE_CORES": "2-5"}, [2, 3, 4, 5]),
     ("neuron", {"NEURON_RT_NUM_CORES": "4"}, [0, 1, 2, 3]),
