@@ -66,10 +66,9 @@ class Rocm(Backend):
         return _mask.masks_for(devices)
 
     def free_memory(self, inventory: Inventory) -> tuple[int | None, ...]:
-        from ._details import free_by_index
+        from ._details import free_memory
 
-        free = free_by_index(inventory)
-        return tuple(free.get(device.index) for device in inventory.visible)
+        return free_memory(inventory)
 
     def signs(self, process: "Process") -> Sign | None:
         from ._runtime import signs

@@ -57,10 +57,11 @@ def _memory(node: int) -> int | None:
     return sum(bank.get("size_in_bytes", 0) for bank in video) or None
 
 
-def free_by_index(found: Inventory) -> dict[int | None, int | None]:
-    """Each device's free bytes, by index. Masked ones are read too, for a snapshot's sake."""
+def free_memory(found: Inventory) -> tuple[int | None, ...]:
     nodes = found.nodes if isinstance(found, Gpus) else ()
-    return {each.index: _free(each, node) for each, node in zip(found.devices, nodes, strict=False)}
+    # Masked devices are read too, for a snapshot's sake.
+    free = {each.index: _free(each, node) for each, node in zip(found.devices, nodes, strict=False)}
+    return tuple(free.get(device.index) for device in found.visible)
 
 
 def _free(device: Device, node: int) -> int | None:

@@ -8,11 +8,12 @@ from contextlib import suppress
 from typing import Any
 
 from ..._errors import InitError, LazyAccelError
-from ..._host import files, packages, swallow
+from ..._host import files, packages
 from ..._records import Device, Inventory
 from .. import _masks, _missing
 from ..base import Backend
 from . import _mask, _scan
+from ._runtime import first_library
 
 ANSWER, MASKED_ANSWER = "rocm.hip", "rocm.hip_under_mask"
 _TARGET = f"{__name__}:answer"
@@ -55,15 +56,15 @@ def _as_device(fields: dict[str, Any]) -> Device:
 
 def start() -> ctypes.CDLL:
     hip = _load()
-    _check(hip.hipInit(0), "hipInit")
+    if code := hip.hipInit(0):
+        raise InitError(f"hipInit failed with error {code}")
     return hip
 
 
 def answer() -> dict[str, Any]:
     """The GPUs under the present masks. It runs only in a disposable child."""
     try:
-        hip = _load()
-        gpus = list_gpus(hip)
+        gpus = list_gpus(_load())
     except LazyAccelError as error:
         return {"error": str(error)}
     variable = _mask.hip_variable()
@@ -84,27 +85,14 @@ def _load() -> ctypes.CDLL:
         for name in reversed(files.names_real(folder))  # the newest first
         if name.startswith(_STEM)
     ]
-    failures = []
-    for path in (*paths, _STEM):
-        try:
-            return ctypes.CDLL(path)
-        except OSError as error:
-            swallow(error)
-            failures.append(error)
-    raise LazyAccelError(f"the HIP runtime cannot be loaded ({failures[0]})")
-
-
-def _check(code: int, function: str) -> None:
-    if code:
-        raise InitError(f"{function} failed with error {code}")
+    return first_library([*paths, _STEM], "HIP")
 
 
 def list_gpus(hip: ctypes.CDLL) -> list[dict[str, Any]]:
     count = ctypes.c_int()
-    if (code := hip.hipGetDeviceCount(ctypes.byref(count))) == _NO_DEVICE:
-        return []
-    _check(code, "hipGetDeviceCount")
-    return [_describe(hip, index) for index in range(count.value)]
+    if (code := hip.hipGetDeviceCount(ctypes.byref(count))) not in (0, _NO_DEVICE):
+        raise InitError(f"hipGetDeviceCount failed with error {code}")
+    return [] if code else [_describe(hip, index) for index in range(count.value)]
 
 
 def _describe(hip: ctypes.CDLL, index: int) -> dict[str, Any]:

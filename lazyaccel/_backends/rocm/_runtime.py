@@ -81,11 +81,15 @@ def _load() -> ctypes.CDLL:
         if name.startswith(_HSA)
     ]
     home = os.environ.get("ROCM_PATH") or "/opt/rocm"
+    return first_library([*loaded, *bundled, _SONAME, f"{home}/lib/{_SONAME}"], "HSA")
+
+
+def first_library(paths: list[str], runtime: str) -> ctypes.CDLL:
     failures = []
-    for path in (*loaded, *bundled, _SONAME, f"{home}/lib/{_SONAME}"):
+    for path in paths:
         try:
             return ctypes.CDLL(path)
         except OSError as error:
             swallow(error)
             failures.append(error)
-    raise LazyAccelError(f"the HSA runtime cannot be loaded ({failures[0]}). Install ROCm.")
+    raise LazyAccelError(f"the {runtime} runtime cannot be loaded ({failures[0]}). Install ROCm.")

@@ -60,11 +60,8 @@ def of_model(model: str | None) -> "dict[str, hints.Any]":
 def _find() -> Inventory:
     gpus, withheld = gpu_nodes()
     if not gpus:
-        if withheld:
-            return Inventory(
-                "denied", "a device cgroup denies this process every AMD GPU", cause="cgroup"
-            )
-        return _without_gpus()
+        reason = "a device cgroup denies this process every AMD GPU"
+        return Inventory("denied", reason, cause="cgroup") if withheld else _without_gpus()
     if not files.can_use("/dev/kfd"):
         return _missing.denied("/dev/kfd")
     devices, models, skipped = [], [], list(withheld)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 ANSWER = "xpu.level_zero"  # a key in snapshots
 _DRIVER = CATALOGUE["xpu"].libraries
+_RENDER_NODE = "/dev/dri/renderD"
 
 
 class Xpu(Backend):
@@ -44,9 +45,8 @@ class Xpu(Backend):
             return sign
         if process.flag("pyzes"):  # torch counts devices with it, and holds that fork-safe.
             return Sign("uncertain", "Intel's GPU driver is loaded, perhaps only for pyzes.")
-        return _signs.holding(process, _DRIVER, _render_node) or Sign(
-            "uncertain", "Intel's GPU driver is loaded, and may be in use."
-        )
+        sign = _signs.holding(process, _DRIVER, lambda each: _signs.open_node(each, _RENDER_NODE))
+        return sign or Sign("uncertain", "Intel's GPU driver is loaded, and may be in use.")
 
     def start(self) -> None:
         from ._runtime import start
@@ -66,10 +66,6 @@ def _ask_level_zero(backend: Backend) -> Inventory:
         device = device.replace(pci_id=pci.spell_id(_scan.VENDOR, gpu["model"]))
         cards.append(_scan.Card(device, gpu["is_discrete"]))
     return _scan.arrange(cards)
-
-
-def _render_node(process: "Process") -> str | None:
-    return _signs.open_node(process, "/dev/dri/renderD")
 
 
 BACKEND = Xpu()

@@ -88,31 +88,23 @@ def scan() -> Inventory:
 
 def arrange(cards: list[Card]) -> Gpus:
     """Reorder cards from PCI order, and split them into tiles, as the driver does."""
-    cards = [_completed(card, number) for number, card in enumerate(cards)]
+    # xpu-smi numbers whole cards in PCI order. Source: gpu_device_stub.cpp in intel/xpumanager.
+    numbered = list(enumerate(cards))
     if os.environ.get(ORDER) != "1":
-        cards = sorted(cards, key=lambda card: not card.is_discrete)
+        numbered.sort(key=lambda pair: not pair[1].is_discrete)
     hierarchy = os.environ.get(HIERARCHY)
     is_flat = hierarchy in ("FLAT", "COMBINED") or (
-        hierarchy != "COMPOSITE" and cards[0].device.arch == "pvc"
+        hierarchy != "COMPOSITE" and numbered[0][1].device.arch == "pvc"
     )
     devices: list[Device] = []
     units: list[Unit] = []
-    for card in cards:
+    for number, card in numbered:
         family, copies = card.device.arch, card.tiles if is_flat else 1
         generation = list(_FAMILIES).index(family) if family else len(_FAMILIES)
-        devices += [card.device] * copies
+        device = card.device.replace(integrated=not card.is_discrete, dtypes=_DTYPES.get(family))
+        devices += [device.replace(physical_index=number if device.pci_address else None)] * copies
         units += [Unit(card.is_discrete, generation, card.tiles // copies)] * copies
     return Gpus("available", "", tuple(devices), units=tuple(units), is_flat=is_flat)
-
-
-def _completed(card: Card, number: int) -> Card:
-    """xpu-smi numbers whole cards in PCI order. Source: gpu_device_stub.cpp in intel/xpumanager."""
-    device = card.device.replace(
-        physical_index=number if card.device.pci_address else None,
-        integrated=not card.is_discrete,
-        dtypes=_DTYPES.get(card.device.arch),
-    )
-    return card.replace(device=device)
 
 
 def _describe(card: str) -> Card:
