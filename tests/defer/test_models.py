@@ -1,0 +1,58 @@
+"""A model that waits for its worker does what it does in the plain program, on modelled GPUs."""
+
+import json
+
+import pytest
+
+from support import native
+from support.running import TESTS, program, run
+
+pytestmark = [pytest.mark.wheels, pytest.mark.timeout(900)]
+
+
+@pytest.fixture(autouse=True)
+def _gpus(on_gpu, monkeypatch):
+    on_gpu("H100", "H100")
+    monkeypatch.setenv("LAZYACCEL_TIMEOUT", "120")
+
+
+def output_of(name, *arguments, **options):
+    done = run(program(name), *arguments, timeout=800, **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_each_program_does_what_it_does_without_defer(tmp_path):
+    engine = native.library(tmp_path / "engine.so", (TESTS / "support/copy_engine.c").read_text())
+    plain = output_of("waiting_model", env={"LD_PRELOAD": engine})
+    deferred = output_of("waiting_model", "defer", env={"LD_PRELOAD": engine})
+
+    def column(name, programs):
+        return {each: outcome[name] for each, outcome in programs.items()}
+
+    for group in ("waits", "pays"):
+        assert not [each for each in deferred[group].items() if isinstance(each[1], str)]
+        assert column("result", deferred[group]) == column("result", plain[group])
+        is_safe = column("is_safe", deferred[group])
+        assert is_safe == dict.fromkeys(is_safe, group == "waits")
+
+    sent, usual = (column("uploads", each["waits"] | each["pays"]) for each in (deferred, plain))
+    assert len(usual["identity"]) == 10  # The tied weight goes once.
+    assert sent["a_dropped_model"] == sent["back_to_the_cpu"] == []
+    assert set(sent["loading"]) == set(usual["loading"][10:])  # Only the new weights go.
+    # These skip a copy, or upload memory that was never written.
+    others = {"a_dropped_model", "back_to_the_cpu", "loading", "sharing_data", "pickling"}
+    others.add("every_optimizer")
+    assert {name for name in sent if sorted(sent[name]) != sorted(usual[name])} <= others
+
+
+@pytest.mark.parametrize(
+    "parts", [("module",), pytest.param(("weight", "buffer"), marks=pytest.mark.full)], ids="-".join
+)
+def test_each_method_and_attribute_is_that_of_a_model_on_the_gpu(parts):
+    calls = output_of("waiting_tensor", *parts)
+    assert len(calls) > 60
+    assert {name: each for name, each in calls.items() if each["waiting"] != each["plain"]} == {}
+    needs_no_gpu = {name for name, each in calls.items() if each["still_waits"]}
+    assert needs_no_gpu >= calls.keys() & {"module.half", "weight.device", "buffer.shape"}
+    assert not needs_no_gpu & {"module.share_memory", "weight.sum", "buffer.__add__"}
