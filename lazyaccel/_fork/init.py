@@ -8,7 +8,7 @@ from .._backends import registry
 from .._detect import current
 from .._errors import InitCallbackError, InitError, PoisonedForkError
 from .._host import is_the_hosts
-from .._host.forks import after_fork
+from .._host.forks import after_fork, before_init
 from .._records import Sign
 from .advice import remedy
 from .policy import describe, in_bad_fork, is_initialized
@@ -91,6 +91,8 @@ def _settle(name: str, *, start: bool) -> None:
 def _start(name: str) -> None:
     from .stacks import capture
 
+    for prepare in () if tracker.is_copy else before_init:
+        prepare()
     origin = capture()
     is_first = tracker.origins.setdefault(name, origin) is origin
     try:

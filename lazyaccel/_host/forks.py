@@ -23,6 +23,8 @@ forking: set[int] = set()
 last_child = 0
 #: Whether `defer()` is on, which sets this. OpenMP's workers are then ended before each fork.
 is_deferring = False
+#: Each is called just before `init()` starts a runtime. Its exception goes to the caller.
+before_init: list[Callable[[], object]] = []
 
 _resets: list[Callable[[], object]] = [forking.clear]
 
