@@ -6,7 +6,8 @@
 
 Only the kernel drivers are modelled, by nvidia.c and amd.c. Enumeration, masks, errors, threads,
 descriptors and what a forked child can do are the real libraries' own. Kernels compute nothing,
-and memory reads back as zeros. There is no MIG, NVLink or accounting of free memory.
+and memory reads back as zeros. There is no MIG or accounting of free memory. nvidia.c lists the
+variables that make NVML report NVLink, a fabric or confidential computing.
 
 scripts/fetch-runtimes downloads the libraries into .ci/work, or into the folder that
 LAZYACCEL_TEST_CUDA_COMPAT names. The machine exists in a private mount namespace, and the command
@@ -29,6 +30,7 @@ LIBRARIES = Path(os.environ.get("LAZYACCEL_TEST_CUDA_COMPAT") or HOME / ".ci/wor
 LIBCUDA = {
     "595": LIBRARIES / "compat-13.2.0/cuda-compat",
     "575": LIBRARIES / "compat-12.9.1/cuda-compat",
+    "550": LIBRARIES / "driver-550/cuda",  # It comes with its own NVML, and has no log.
     "535": LIBRARIES / "driver-535/cuda",  # It has no log, and the model gives it no context.
 }
 NVML = LIBRARIES / "driver-535/nvml"  # nvidia-smi is there too.
@@ -65,7 +67,7 @@ def command(*gpus, libcuda="595", nvml=True):
 
     With `nvml`, NVML, nvidia-smi and the kernel module are 535, so a newer libcuda runs in forward
     compatibility, which 595 accepts and 575 refuses with error 804. Without it, the kernel module
-    has libcuda's version.
+    has libcuda's version. With libcuda 550, all of them are 550.
     """
     _check(gpus, libcuda, nvml)
     if not _can_mount():
@@ -91,8 +93,12 @@ def _is_amd(gpus):
     return gpus[0] in AMD_CHIPS
 
 
+def _nvml_beside(libcuda):
+    return LIBRARIES / "driver-550/nvml" if libcuda == "550" else NVML
+
+
 def _library_folders(gpus, libcuda, nvml):
-    return [HIP] if _is_amd(gpus) else [LIBCUDA[libcuda], *([NVML] if nvml else [])]
+    return [HIP] if _is_amd(gpus) else [LIBCUDA[libcuda], *([_nvml_beside(libcuda)] * nvml)]
 
 
 def _check(gpus, libcuda, nvml):
@@ -131,7 +137,8 @@ def _add_card(number, vendor, device, pci_class, driver):
 
 def _add_nvidia(gpus, libcuda, nvml):
     """Write the driver's files, and return the variables that its model and libraries need."""
-    library = NVML / "libnvidia-ml.so.1" if nvml else LIBCUDA[libcuda] / "libcuda.so.1"
+    smi = _nvml_beside(libcuda)
+    library = smi / "libnvidia-ml.so.1" if nvml else LIBCUDA[libcuda] / "libcuda.so.1"
     version = library.resolve().name.partition(".so.")[2]
     for module in ("nvidia", "nvidia_uvm"):
         _write(f"sys/module/{module}/initstate", "live\n")
@@ -164,7 +171,7 @@ def _add_nvidia(gpus, libcuda, nvml):
         "CUDA_MPS_PIPE_DIRECTORY": "/dev/no-mps",
         "TRITON_LIBCUDA_PATH": str(LIBCUDA[libcuda]),
         **({"MODEL_NO_CONTEXTS": "1"} if libcuda == "535" else {}),
-        **({"PATH": f"{NVML}:{os.environ.get('PATH', os.defpath)}"} if nvml else {}),
+        **({"PATH": f"{smi}:{os.environ.get('PATH', os.defpath)}"} if nvml else {}),
     }
 
 
