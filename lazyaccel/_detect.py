@@ -419,11 +419,7 @@ def _builders(name: str, among: tuple[str, ...]) -> Iterator[str]:
     """Those of these packages that were built for a backend. Each is read only when reached."""
     for package in among:
         try:
-            if name in CATALOGUE:
-                was_built = _builds.is_built(name, package)
-            else:
-                module = registry.get(name).packages.get(package)
-                was_built = module is not None and (not module or packages.is_installed(module))
+            was_built = _builds.is_built(name, package)
         except OSError as error:
             swallow(error)
             was_built = False

@@ -17,7 +17,8 @@ NAMES = """
 
 
 @pytest.mark.parametrize(
-    ("libcuda", "nvml"), [("595", True), ("595", False), ("575", False), ("535", True)]
+    ("libcuda", "nvml"),
+    [("595", True), ("595", False), ("575", False), ("550", True), ("535", True)],
 )
 def test_libcuda_lists_the_fastest_first(on_gpu, libcuda, nvml):
     on_gpu("T4", "H100", libcuda=libcuda, nvml=nvml)

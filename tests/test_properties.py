@@ -298,7 +298,7 @@ def test_any_compatibility_note_in_libcuda_gives_its_branches(tmp_path, monkeypa
     rest = ':"13.2","driver":[535,570],"device":[1,2,7]}'
 
     def examined(note):
-        noted.write_bytes(b"\x7fELF" + _libcuda._COMPATIBILITY_NOTE + note + b"\0more")
+        noted.write_bytes(b"\x7fELF" + b'{"format":1,"CUDA version"' + note + b"\0more")
         return _libcuda.examine()
 
     @examples(100)
@@ -312,16 +312,6 @@ def test_any_compatibility_note_in_libcuda_gives_its_branches(tmp_path, monkeypa
     assert examined(rest.encode())["branches"] == [535, 570]
     assert examined(b":" + b"[" * 4000)["branches"] == []
     check()
-
-
-@examples(50)
-@given(st.lists(st.binary(max_size=9) | st.just(b"MARK"), max_size=5).map(b"".join))
-def test_embedded_text_starts_at_its_mark(content):
-    with tempfile.TemporaryDirectory() as folder:
-        lay_out(folder, {"library": content})
-        text = _libcuda.embedded_text(f"{folder}/library", b"MARK")
-    assert (text or "").startswith("MARK") == (b"MARK" in content)
-    assert "\0" not in (text or "")
 
 
 @examples(100)

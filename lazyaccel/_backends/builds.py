@@ -138,9 +138,13 @@ def build_of(package: str) -> Toolkits:
     return files.machine().recall("builds", package, _READERS[package][0])
 
 
-@cached
 def _code(package: str) -> "dict[str, dict[str, hints.Any]]":
     """The "toolkit" and "archs" of a package's device code, by backend."""
+    return _code_for(package, *(name for name, row in tuple(ADDED.items()) if row.sections))
+
+
+@cached
+def _code_for(package: str, *third_parties: str) -> "dict[str, dict[str, hints.Any]]":
     return packages.fact(f"code:{package}", lambda: _read_code(package)) or {}
 
 
@@ -267,10 +271,17 @@ def _cupy() -> Toolkits:
     if not packages.is_installed("cupy"):
         return {}
     installed = packages.distributions_beside("cupy")
-    # A conda or source build has no suffix, and is nearly always for CUDA.
-    return _by_prefix(installed, rocm=("cupy_rocm", "amd_cupy")) or {
-        "cuda": _number_after("cupy_cuda", installed)
-    }
+    if build := _by_prefix(installed, rocm=("cupy_rocm", "amd_cupy")):
+        return build
+    # A conda or source build has no suffix. conda's has this file: {"cuda": "13.x", ...}
+    stated = packages.read("cupy", ".data/_wheel.json").replace(" ", "").split('"cuda"')[1:]
+    if version := _number_after("cupy_cuda", installed) or _number_after(':"', stated):
+        return {"cuda": version}
+    from . import device_code
+
+    paths = (path for path in device_code.libraries_of("cupy_backends") if "api/runtime." in path)
+    linked = (each.toolkits for each in device_code.read_all(paths, most_units=0).values())
+    return {name: major for each in linked for name, major in each.items()} or {"cuda": None}
 
 
 def _onnxruntime() -> Toolkits:

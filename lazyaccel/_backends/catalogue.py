@@ -43,7 +43,6 @@ CATALOGUE = {
     "xpu": Vendor(
         libraries=("libze_intel_gpu", "ze_intel_gpu"),
         sections={"__CLANG_OFFLOAD_BUNDLE__sycl-": None},
-        runtime="libsycl",
     ),
     "hpu": Vendor(
         packages={"torch": "habana_frameworks"},

@@ -9,12 +9,14 @@ import struct
 import sys
 from _collections_abc import Callable, Iterator
 from collections.abc import Iterable
+from contextlib import suppress
 from io import RawIOBase
 from itertools import islice
 
 from .._host import files, hints, is_shortage, packages, swallow
 from .._host.cache import cached
 from .._records import Record
+from .catalogue import ADDED, CATALOGUE
 
 _FATBIN, _BUNDLE, _COMPRESSED = b"\x50\xed\x55\xba", b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"
 _CUDA_KINDS = {1: "compute", 2: "sm"}
@@ -23,7 +25,10 @@ _COMPRESSED_HEADERS = {2: "<6xHI12x", 3: "<6xHQ16x"}  # by version: the method a
 _ZLIB = 0
 _LIST_SIZE = 8 << 10  # A bundle's list of targets fits in this, and so does the padding after it.
 _BLOCK_SIZE = 132 << 10  # zstd gives nothing until it has a whole block.
-_RUNTIMES = {"cuda": b"libcudart", "rocm": b"libamdhip64"}
+# CUDA's runtime does not spell out its version. It has this message, and names each driver call
+# that it uses, so one that is new in each major version tells them apart.
+_CUDART_MESSAGE = b"CUDA driver version is insufficient for CUDA runtime version"
+_CUDART_CALLS = {b"cuCtxGetDevice_v2": "13", b"cuLibraryLoadData": "12", b"cuMemAllocAsync": "11"}
 # Not the bundle's own magic, which SYCL has too.
 _MARKS = {"cuda": (b"libcuda", _FATBIN), "rocm": (b"amdhip64", b"amdhsa"), "xpu": (b"libsycl",)}
 BACKENDS = tuple(_MARKS)
@@ -205,6 +210,9 @@ class Tables(Record):
     needed: tuple[bytes, ...] = ()
     soname: bytes = b""
 
+    def places(self, start: str) -> list[range]:
+        return [place for name, place in self.sections if name.startswith(start.encode())]
+
 
 class Binary:
     """An open library. Whatever it holds, reading it takes bounded time and memory."""
@@ -278,12 +286,11 @@ class Binary:
 
 
 def read(path: str, most_units: int | None = None) -> Library:
-    """The device code in a library, or in so many of its first source files."""
+    """The device code in a library, or in so many of its first source files: 0 for the toolkit."""
     try:
         with open(path, "rb", buffering=0) as file:
             return _read(Binary(file), most_units)
-    except DamagedError as error:
-        swallow(error)
+    except DamagedError:
         return Library(dict.fromkeys(_marked(path)), {}, is_damaged=True)
     except OSError as error:
         swallow(error)
@@ -295,25 +302,41 @@ def read(path: str, most_units: int | None = None) -> Library:
 def _read(binary: Binary, most_units: int | None) -> Library:
     tables = binary.tables()
     archs: dict[str, set[str] | None] = {}
-    for name, place in tables.sections:
-        if name.startswith(_BUNDLE + b"sycl-"):
-            archs["xpu"] = None
-        elif name in _SECTIONS:
-            backend, read_unit = _SECTIONS[name]
-            try:
-                units = islice(_units(binary, place, read_unit), most_units)
-                archs[backend] = set().union(*units) or None
-            except (ValueError, struct.error) as error:
-                swallow(error)
-                archs[backend] = None
-    # libcudart.so.13, or libcudart-45e7f3ed.so.12 where a wheel bundles it
-    versions = {
-        backend: files.number(name.decode("latin-1").partition(".so.")[2].partition(".")[0])
-        for backend, runtime in _RUNTIMES.items()
-        for name in tables.needed
-        if name.startswith(runtime)
-    }
-    return Library(archs, {backend: str(major) for backend, major in versions.items() if major})
+    toolkits = {}
+    for backend, vendor in {**ADDED, **CATALOGUE}.items():
+        for start, layout in vendor.sections.items():
+            for place in tables.places(start):
+                archs[backend] = _archs(binary, place, layout, most_units)
+        # libcudart.so.13, or libcudart-45e7f3ed.so.12 where a wheel bundles it
+        for name in (each.decode("latin-1") for each in tables.needed if vendor.runtime):
+            major = files.number(name.partition(".so.")[2].partition(".")[0])
+            if major and name.startswith(vendor.runtime):
+                toolkits[backend] = str(major)
+    may_hold_cudart = not toolkits and ("cuda" in archs or most_units == 0)
+    if may_hold_cudart and (version := _static_cudart(binary, tables)):
+        toolkits["cuda"] = version
+    return Library(archs, toolkits)
+
+
+def _archs(binary: Binary, place: range, layout: str | None, most: int | None) -> set[str] | None:
+    try:
+        units = _units(binary, place, FORMATS[layout]) if layout else iter(())
+        return set().union(*islice(units, most)) or None
+    except (ValueError, struct.error):
+        return None
+
+
+def _static_cudart(binary: Binary, tables: Tables) -> str | None:
+    """The major version of a runtime that is linked in, as nvcc does by default."""
+    found, step = set(), _LARGEST_READ - len(_CUDART_MESSAGE)
+    with suppress(DamagedError):  # The constants are too large, which casts no doubt on the code.
+        for place in tables.places(".rodata"):
+            for at in place[::step]:
+                data = binary.read(at, min(_LARGEST_READ, place.stop - at))
+                found |= {text for text in (_CUDART_MESSAGE, *_CUDART_CALLS) if text in data}
+        if _CUDART_MESSAGE in found:
+            return next((major for call, major in _CUDART_CALLS.items() if call in found), None)
+    return None
 
 
 def _marked(path: str) -> list[str]:
@@ -387,7 +410,7 @@ def _parse_bundle(data: bytes) -> Unit:
         # hipv4-amdgcn-amd-amdhsa--gfx90a:xnack-, or host-x86_64-unknown-linux-gnu-
         name = data[at - length : at].decode("ascii")
         if not name.startswith("host"):
-            target = name.partition("amdhsa-")[2].lstrip("-").partition(":")[0]
+            target = "-".join(name.split("-")[4:]).lstrip("-").partition(":")[0]
             if not target.replace("-", "").isalnum():
                 raise DamagedError
             archs.add(target)
@@ -420,14 +443,9 @@ def _zstd() -> "hints.Any":
     for name in ("compression.zstd", "backports.zstd", "zstandard"):
         try:
             return __import__(name, fromlist=["_"])
-        except ImportError as error:
-            swallow(error)
+        except ImportError:
             continue
     return None
 
 
-# Windows keeps eight characters of a section's name.
-_SECTIONS = {
-    **dict.fromkeys((b".nv_fatbin", b".nv_fatb"), ("cuda", _cuda_unit)),
-    **dict.fromkeys((b".hip_fatbin", b".hip_fat"), ("rocm", _rocm_unit)),
-}
+FORMATS = {"fatbin": _cuda_unit, "bundle": _rocm_unit}

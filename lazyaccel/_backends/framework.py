@@ -16,9 +16,6 @@ from .base import Backend
 # A framework that asks lazyaccel while it is imported must not start a child of its own in turn.
 _IS_CHILD = "LAZYACCEL_ASKING_FRAMEWORK"
 _TORCH_TYPES = ("cuda", "xpu", "mps", "mtia", "hpu")
-_TEXT = (str, type(None))
-_SHAPE = [{"type": str, "names": [_TEXT], "error": _TEXT, "dist_backend": _TEXT}]
-SHAPES = {f"{package}{end}": _SHAPE for package in builds.ASKABLE for end in ("", ", masked")}
 
 Masks = tuple[tuple[str, str | None], ...]  # as the child is to have them: None unsets one
 

@@ -21,14 +21,14 @@ class Mps(Backend):
             return Inventory("absent", "this machine is not a Mac")
         # Darwin Kernel Version 23.4.0: Fri Mar 15 ...; root:xnu-.../RELEASE_ARM64_T6000
         # Unlike the machine's name, it tells the truth under Rosetta.
-        kernel = files.fact("mps.kernel", _kernel)
+        kernel = files.fact("mps.kernel", _kernel) or ""
         if "ARM64" not in kernel:
             return Inventory("unknown", "only Metal itself can tell whether an Intel Mac has a GPU")
         if "VMAPPLE" in kernel:
             return Inventory("unknown", "in a virtual Mac, Metal may offer a GPU that cannot work")
         if darwin_release() < _OLDEST_DARWIN:
             return Inventory("no-driver", "MPS needs macOS 12.3 or later")
-        name, memory = files.fact("mps.chip", _chip) if details else (None, None)
+        name, memory = (details and files.fact("mps.chip", _chip)) or (None, None)
         device = Device("mps", name=name, memory=memory, physical_index=0, integrated=True)
         return Inventory("available", "", (device,))
 
@@ -58,8 +58,8 @@ class Mps(Backend):
 
 
 def darwin_release() -> list[int]:
-    release = files.fact("mps.kernel", _kernel).partition("Version ")[2].split(".")[:2]
-    return [files.number(part) or 0 for part in release]
+    release = (files.fact("mps.kernel", _kernel) or "").partition("Version ")[2]
+    return [files.number(part) or 0 for part in release.split(".")[:2]]
 
 
 def _has_had_threads(process: Process) -> bool:

@@ -36,8 +36,13 @@ _DTYPES: dict[str | None, tuple[str, ...]] = {
 
 
 class Cores(Inventory):
-    # Whether the chips here are the host's first, so that a core has only one possible number.
-    starts_at_zero: bool = True
+    # Each core's number on the host, by which AWS's scheduler names it in a pod too.
+    numbers: tuple[int, ...] = ()
+
+    @property
+    def starts_at_zero(self) -> bool:
+        """Whether the chips here are the host's first, so that no runtime could renumber them."""
+        return self.numbers[-1] == len(self.numbers) - 1
 
 
 class Neuron(Backend):
@@ -63,6 +68,7 @@ class Neuron(Backend):
             cards = pci.of_models(VENDOR, _MODELS)
             return _missing.unusable("Neuron chip", cards, ("neuron-driver",), "/dev/neuron*")
         devices: list[Device] = []
+        numbers: list[int] = []
         for chip in usable:
             name = files.read(f"{_SYSFS}/neuron{chip}/info/architecture/device_name")
             if not name and (cards := pci.of_models(VENDOR, _MODELS)):
@@ -72,10 +78,10 @@ class Neuron(Backend):
             core = Device("neuron", kind="accelerator", name=name, integrated=False)
             core = core.replace(dtypes=_DTYPES.get(name), pci_id=_PCI_IDS.get(name))
             devices += [core] * count
+            numbers += range(chip * count, (chip + 1) * count)
         version = files.read("/sys/module/neuron/version") or None
-        if starts_at_zero := usable[-1] == len(usable) - 1:
-            devices = [c.replace(physical_index=n, mask_id=str(n)) for n, c in enumerate(devices)]
-        return Cores("available", "", tuple(devices), version, starts_at_zero=starts_at_zero)
+        found = Cores("available", "", tuple(devices), version, numbers=tuple(numbers))
+        return _numbered(found) if found.starts_at_zero else found
 
     def select(self, inventory: Inventory) -> Inventory:
         assert isinstance(inventory, Cores)
@@ -84,6 +90,9 @@ class Neuron(Backend):
             variable, cores = _CORES, parse_cores(os.environ[_CORES])
             if cores is None:
                 return _masks.undecided(inventory, _CORES, "it is not one rising run, like 2-5")
+            named = [position for position, n in enumerate(inventory.numbers) if n in cores]
+            if len(named) == cores.stop - cores.start:
+                return _masks.applied(_numbered(inventory), named, {_CORES: ""})
             if not inventory.starts_at_zero:
                 why = "this process has only some of the host's chips, which may be renumbered"
                 return _masks.undecided(inventory, _CORES, why)
@@ -102,7 +111,7 @@ class Neuron(Backend):
 
     def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
         found, mask = self.scan(False), parse_cores(os.environ.get(_CORES, ""))
-        if isinstance(found, Cores) and not found.starts_at_zero:
+        if isinstance(found, Cores) and not (found.starts_at_zero or mask):
             return {_HOW_MANY: str(len(devices))}  # The runtime then takes that many free cores.
         cores = sorted((mask.start if mask else 0) + (device.index or 0) for device in devices)
         if cores[-1] - cores[0] >= len(cores):
@@ -113,6 +122,12 @@ class Neuron(Backend):
 
     def signs(self, process: Process) -> Sign | None:
         return _signs.holding(process, CATALOGUE["neuron"].libraries, _open_chip)
+
+
+def _numbered(found: Cores) -> Cores:
+    pairs = zip(found.devices, found.numbers, strict=True)
+    cores = tuple(core.replace(physical_index=number) for core, number in pairs)
+    return found.replace(devices=cores).with_mask_ids(found.numbers)
 
 
 def parse_cores(mask: str) -> range | None:

@@ -14,20 +14,24 @@ from .._host.forks import forking, is_being_imported
 from .._host.process import Process
 from .._records import Build, Device, Inventory, Sign
 from .base import Backend
+from .catalogue import Vendor
 
 _STATES = ("available", "absent", "no-driver", "denied", "masked", "broken", "unknown")
 _STAGES = ("uncertain", "failed", "started", "inherited")
+_FORMATS = ("fatbin", "bundle", None)
 _FIELD_TYPES = {
-    **dict.fromkeys(("kind", "name", "uuid", "pci_address", "arch"), str),
+    **dict.fromkeys(("kind", "name", "uuid", "pci_address", "arch", "fabric"), str),
     **dict.fromkeys(("index", "memory", "numa_node", "physical_index", "compute_units"), int),
-    **dict.fromkeys(("capability", "cpus", "dtypes"), tuple),
-    "integrated": bool,
+    **dict.fromkeys(("capability", "cpus", "dtypes", "peers"), tuple),
+    **dict.fromkeys(("integrated", "confidential"), bool),
 }
+
+_DECLARED = ("name", "device_type", "dist_backend", *vars(Vendor()))
 
 _loaded = UntilRefresh()  # what each plugin's import gave, by name
 
 
-class PluginError(Exception):
+class PluginError(LazyAccelError):
     """A third party's method raised, or returned what it may not."""
 
 
@@ -57,6 +61,11 @@ def load(name: str) -> Backend:
         return loaded.setdefault(name, backend)
     forget_answers()  # They would go on leaving it out.
     return backend
+
+
+def row_of(backend: Backend) -> Vendor:
+    """Its plain data, as the catalogue has a built-in backend's."""
+    return Vendor(**{field: getattr(backend, field) for field in vars(Vendor())})
 
 
 def _import(name: str) -> tuple[Backend, bool]:
@@ -110,12 +119,8 @@ class Guarded(Backend):
     def __init__(self, backend: Backend) -> None:
         _check_declarations(backend)
         self.backend = backend
-        self.name, self.device_type = backend.name, backend.device_type
-        self.dist_backend = backend.dist_backend
+        vars(self).update({field: getattr(backend, field) for field in _DECLARED})
         self.masks, self.settings = tuple(backend.masks), tuple(backend.settings)
-        self.libraries, self.modules = tuple(backend.libraries), tuple(backend.modules)
-        self.renamed_by, self.runtime = backend.renamed_by, backend.runtime
-        self.sections = dict(backend.sections)
         # With no package named, the plugin is itself the binding, and so is always built.
         self.packages = dict(backend.packages) or {f"{self.name} plugin": ""}
         self.last_resort = backend.last_resort is True
@@ -243,6 +248,15 @@ def _check_declarations(backend: object) -> None:
         variables = getattr(backend, field)
         if not isinstance(variables, tuple | list) or not all(map(_is_identifier, variables)):
             raise TypeError(f"{name}'s {field} must be a tuple of variables' names: {variables!r}")
+    for field in ("libraries", "modules"):
+        names = getattr(backend, field)
+        if not isinstance(names, tuple | list) or not all(isinstance(each, str) for each in names):
+            raise TypeError(f"{name}'s {field} must be a tuple of names: {names!r}")
+    if not isinstance(backend.renamed_by, str) or not isinstance(backend.runtime, str):
+        raise TypeError(f"{name}'s renamed_by and runtime must be strings")
+    pairs = backend.sections.items() if hasattr(backend.sections, "items") else [(None, None)]
+    if not all(isinstance(start, str) and layout in _FORMATS for start, layout in pairs):
+        raise TypeError(f"{name}'s sections must map each name to one of {_FORMATS}")
     pairs = backend.packages.items() if hasattr(backend.packages, "items") else [(None, None)]
     if not all(isinstance(package, str) and _is_identifier(module) for package, module in pairs):
         raise TypeError(

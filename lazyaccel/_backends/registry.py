@@ -7,7 +7,7 @@ from .._host import PLUGINS, VariableError, load, packages, swallow
 from .._host.cache import UntilRefresh, cached, forget_answers, once, watch_variables
 from .._records import Inventory
 from .base import Backend, Cpu
-from .catalogue import ADDED, CATALOGUE, Vendor
+from .catalogue import ADDED, CATALOGUE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 CPU = "cpu"  # Queries take it as a backend, but it has no runtime and is not one of `backends()`.
 _CPU = Cpu()
+# What a machine's files could provoke in a backend that does not expect them.
+_BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 _RESERVED = (*CATALOGUE, CPU)
 
 _loaded: dict[str, Backend] = {}  # the built-in ones that a question has reached
@@ -71,11 +73,12 @@ def get(name: str) -> Backend:
     if name == CPU:
         return _CPU
     if check_name(name) not in CATALOGUE:
-        if name in _registered:
-            return _registered[name][1]
         from . import plugins
 
-        return _from_torch.entries().get(name) or plugins.load(name)
+        known = _registered[name][1] if name in _registered else _from_torch.entries().get(name)
+        backend: Backend = known or plugins.load(name)
+        ADDED[name] = plugins.row_of(backend)
+        return backend
     if name not in _loaded:
         backend = load(f"_backends.{name}").BACKEND
         watch_variables((*backend.masks, *backend.settings))
@@ -83,25 +86,11 @@ def get(name: str) -> Backend:
     return _loaded[name]
 
 
-def declared(name: str) -> Vendor:
-    """A backend's plain data. A built-in one is not loaded for it."""
-    if name in CATALOGUE:
-        return CATALOGUE[name]
-    backend = get(name)
-    ADDED[name] = row = Vendor(
-        packages=dict(backend.packages),
-        libraries=backend.libraries,
-        modules=backend.modules,
-        renamed_by=backend.renamed_by,
-        sections=dict(backend.sections),
-        runtime=backend.runtime,
-    )
-    return row
-
-
 def may_have_started(name: str, process: "Process") -> bool:
     """Whether a backend's signs are worth reading."""
-    row = declared(name)
+    if name not in CATALOGUE:
+        get(name)
+    row = CATALOGUE.get(name) or ADDED[name]
     return bool(
         not (row.libraries or row.modules)
         or process.libraries(*row.libraries)
@@ -168,14 +157,14 @@ def _inventory(name: str, details: bool, masked: bool) -> Inventory:
             return backend.select(found) if masked else found
         from . import builds
 
-        if name in CATALOGUE and builds.may_know_better(name, found.state):
+        if builds.may_know_better(name, found.state):
             from .framework import ask_frameworks
 
             return ask_frameworks(backend, found, masked)
         return found
-    except (VariableError, ImportError):  # Neither says anything about the machine.
+    except VariableError:  # It says nothing about the machine.
         raise
-    except Exception as error:
+    except (OSError, *_BUGS) as error:
         swallow(error)
         forget_answers()  # It may pass, so no answer that rests on it may be kept.
         if isinstance(error, OSError):

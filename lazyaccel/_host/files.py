@@ -213,6 +213,11 @@ def location(path: str) -> str:
     return root() + path
 
 
+def redirected(**folders: str) -> dict[str, str]:
+    """The variables that send native code to this machine's folders, where it needs sending."""
+    return {name: location(folder) for name, folder in folders.items() if root()}
+
+
 def has_opened_foreign(*nodes: str) -> bool:
     """Whether a driver here uses one of these nodes, while the root describes another machine's."""
     from .process import Process

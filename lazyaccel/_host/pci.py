@@ -97,6 +97,7 @@ def _place(address: str | None, node: int | None) -> tuple[int | None, tuple[int
     return node, parse_cpu_list(text or "")
 
 
+@cached  # so that the devices of one node share one tuple
 def parse_cpu_list(text: str) -> tuple[int, ...] | None:
     """Read a rising list such as "0-23,48-71,96". None if it is anything else."""
     cpus: list[int] = []

@@ -12,6 +12,14 @@ from typing import Any, TypeVar, cast
 
 Value = TypeVar("Value")
 _MOST_LINKS = 16
+#: The sections that a modelled machine leaves to the real one. No stored snapshot can have this.
+LEFT_OPEN = "left_open"
+# What the other sections say of a name that they lack, if not None.
+_UNRECORDED = {
+    "answers": {"failure": "was not asked when this snapshot was taken"},
+    "builds": {},
+    "modules": False,
+}
 
 
 class LinkError(ValueError):
@@ -71,11 +79,9 @@ class Replay:
     def recall(self, section: str, name: str, find_out: Callable[[], Value]) -> Value:
         if name in self._snapshot.get(section, ()):
             return cast(Value, self._snapshot[section][name])
-        if section == "answers":  # A child would ask the host's driver.
-            return cast(Value, {"failure": "was not asked when this snapshot was taken"})
-        if section == "packages" and self._snapshot["builds"]:  # The host's are other packages.
-            return cast(Value, None)
-        return find_out()
+        if section in self._snapshot.get(LEFT_OPEN, ()):
+            return find_out()
+        return cast(Value, _UNRECORDED.get(section))
 
     def resolve(self, path: str) -> str:
         """Where a path leads. A link that was recorded along with its contents is not followed."""

@@ -77,8 +77,9 @@ def check_against_nvidia_smi():
         assert available >> 20 == pytest.approx(int(smi_free), rel=0.05)
 
 
-def test_the_fields_are_nvidia_smis(on_gpu, monkeypatch):
-    on_gpu(*MIXED)
+@pytest.mark.parametrize("libcuda", ["595", "550"])
+def test_the_fields_are_nvidia_smis(on_gpu, monkeypatch, libcuda):
+    on_gpu(*MIXED, libcuda=libcuda)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,0,2,3")
     check_against_nvidia_smi()
 

@@ -316,7 +316,17 @@ def test_neuron_core_numbers_are_not_guessed_in_a_container(machine, monkeypatch
     neurons(machine, [12, 13])
     first = lazyaccel.devices("neuron")[:1]
     assert registry.get("neuron").restrict(first) == {"NEURON_RT_NUM_CORES": "1"}
-    monkeypatch.setenv(CORES, "24,25")
+    monkeypatch.setenv(CORES, "0,1")
+    assert lazyaccel.probe("neuron").state == "unknown"
+
+
+def test_a_pods_neuron_cores_go_by_the_hosts_numbers(machine, monkeypatch):
+    neurons(machine, [12, 13])
+    monkeypatch.setenv(CORES, "25,26")
+    cores = lazyaccel.devices("neuron")
+    assert [(core.index, core.mask_id) for core in cores] == [(0, "25"), (1, "26")]
+    assert registry.get("neuron").restrict(cores[1:]) == {CORES: "26"}
+    monkeypatch.setenv(CORES, "26-28")
     assert lazyaccel.probe("neuron").state == "unknown"
 
 

@@ -355,3 +355,32 @@ class TestRealBinaries:
         command += ["-nodlink", "k.cu", "-o", "own/k.so"]
         subprocess.run([*command, *options], cwd=site, check=True)
         assert set(builds("own")[0].archs) == archs
+
+
+CUDART = b"CUDA driver version is insufficient for CUDA runtime version\0cuMemAllocAsync\0"
+
+
+@pytest.mark.parametrize(
+    ("constants", "toolkit"),
+    [
+        (CUDART, "11"),
+        (CUDART + b"cuLibraryLoadData\0", "12"),
+        (bytes((8 << 20) - 30) + CUDART + b"cuLibraryLoadData\0cuCtxGetDevice_v2\0", "13"),
+        (b"cuCtxGetDevice_v2\0", None),  # It calls the driver by itself.
+    ],
+    ids=["11", "12", "far", "none"],
+)
+def test_a_runtime_that_is_linked_in_gives_the_toolkit(kernels, constants, toolkit):
+    library = elf({".nv_fatbin": fatbin("sm_90"), ".rodata": constants})
+    assert kernels(library) == (Build("kernels", "cuda", toolkit, ("sm_90",)),)
+
+
+@pytest.mark.wheels
+@pytest.mark.parametrize("kept", [".data/_wheel.json", None])
+def test_cupy_under_its_plain_name_gives_its_toolkit(install, kept):
+    """conda's has that file, and a build from source has only the libraries."""
+    (real,) = map(Path, packages.folders("cupy"))
+    files = {kept: (real / kept).read_text()} if kept else {}
+    files = {f"cupy/{name}": text for name, text in {"__init__.py": TRAP, **files}.items()}
+    install(files | ({"cupy_backends/__init__.py": TRAP} if kept else {}))
+    assert builds("cupy") == (Build("cupy", "cuda", "13"),)

@@ -73,6 +73,7 @@ class Report:
             modules = lazyaccel.files.machine()._snapshot["modules"]
             modules.update(dict.fromkeys(cpu, True))
             lazyaccel.files.machine()._snapshot["packages"].update(facts)
+            lazyaccel.files.machine()._snapshot["left_open"] = ["facts"]  # as in a model
             found = findings()
             self.current, self.summary = lazyaccel.current(), summary(found)
         self.faults = [each.code for each in found if each.is_fault]

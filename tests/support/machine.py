@@ -102,6 +102,7 @@ class _MachineOnWindows(Machine):
         from lazyaccel._tools.snapshots._format import blank
 
         self._snapshot, self._is_recording = blank(), False
+        self._snapshot["left_open"] = ["builds", "modules", "packages", "facts"]
 
     def write(self, path, text=""):
         content = text.decode(errors="replace") if isinstance(text, bytes) else text

@@ -353,7 +353,7 @@ def test_an_answer_of_the_wrong_shape_is_no_traceback(here, saved):
     )
     code, _, error = here("--from", saved(snapshot))
     assert code == 2
-    assert "an answer or a fact that this lazyaccel cannot use" in error
+    assert "this lazyaccel cannot use" in error
 
 
 @pytest.mark.parametrize("command", [[], ["--json"], ["doctor"], ["snapshot"]], ids=str)
@@ -437,3 +437,46 @@ def test_bad_usage(here, arguments, message):
     code, out, error = here(*arguments.split())
     assert (code, out) == (2, "")
     assert message in error
+
+
+def test_a_replay_takes_nothing_from_the_machine_that_reads_it(install):
+    install({"torch/__init__.py": "", "torch/version.py": "cuda = '12.8'", "torch_npu.py": ""})
+    with simulate({"files": TWO_GPUS["files"], "left_open": ["builds", "modules", "facts"]}):
+        assert (lazyaccel.builds("torch"), lazyaccel.current()) == ((), None)
+        assert files.fact("acme.kernel", lambda: "the reader's") is None
+    with simulate(TWO_GPUS):
+        assert [build.backend for build in lazyaccel.builds("torch")] == ["cuda"]
+    with simulate(cuda=2):  # A model has the reader's packages.
+        assert [build.backend for build in lazyaccel.builds("torch")] == ["cuda", "npu"]
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"peers": [7]}, "['gpus'][1]['peers'][0]"),
+        ({"colour": "green"}, "['gpus'][1]['colour']"),
+        ({"capability": [9, 0, 0]}, "['gpus'][1]['capability']"),
+        ({"minor": ...}, "['gpus'][1]['minor']"),
+    ],
+)
+def test_a_refusal_names_the_key(change, named):
+    with simulate(cuda=2, built=[]):
+        snapshot = take()
+    gpus = snapshot["answers"][NVML]["value"]["gpus"]
+    gpus[1] = {key: value for key, value in (gpus[1] | change).items() if value is not ...}
+    with pytest.raises(ValueError, match=re.escape(f"{NVML!r}{named}:")), simulate(snapshot):
+        pass
+
+
+def test_wide_cpu_lists_are_shared_and_too_many_are_refused():
+    def machine(gpus, cpus):
+        nodes = {f"dev/nvidia{number}": "" for number in range(gpus)}
+        return {
+            "files": {**TWO_GPUS["files"], **nodes, "sys/devices/system/node/node0/cpulist": cpus}
+        }
+
+    with simulate(machine(64, "0-8191")):
+        first, *_, last = lazyaccel.devices("cuda", details=False)
+        assert (len(first.cpus), first.cpus is last.cpus) == (8192, True)
+    with pytest.raises(ValueError, match="node0/cpulist"), simulate(machine(200, "0-65535")):
+        pass

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 OLDEST = {11: (3, 5), 12: (5, 0), 13: (7, 5)}
 _JETSONS = ((5, 3), (6, 2), (7, 2), (8, 7), (11, 0))
 _RENAMED = {(10, 1): (11, 0)}  # Thor, from CUDA 13
-_JETSONS_UNIFIED = "13.2"  # the CUDA from which a Jetson runs ordinary code too
+# A Jetson that runs CUDA 13 at all, as an Orin does from JetPack 7.2, runs ordinary code too.
+_JETSONS_UNIFIED = "13"
 
 
 class Cuda(Backend):
@@ -71,16 +72,36 @@ class Cuda(Backend):
 
     def objection(self, inventory: Inventory, build: Build) -> str | None:
         gpus = _scan.possibly_visible(inventory)
+        is_picked = 0 < len(inventory.visible) < len(inventory.unordered)
+        # Only the driver knows which of mixed models a mask picks, so ask it only if that matters.
+        matters = is_picked and len({can_run(build, gpu) is False for gpu in gpus}) > 1
+        if matters and (detailed := self.scan(True)).devices:
+            gpus = _scan.possibly_visible(self.select(detailed))
         is_exact = any(gpu.arch in (build.archs or ()) for gpu in gpus)
         if not is_exact and (problem := no_code(build, gpus)):  # No driver would cure that.
             return problem
-        needed, branch = major(build.toolkit), major(inventory.driver_version)
-        # For a CUDA past the table, no kernel module is known to be new enough.
-        if needed is None or branch is None or branch >= _scan.FIRST_BRANCH.get(needed, branch + 1):
-            return None
-        from ._libcuda import too_new
+        # Any other inventory is a framework's, which has computed on its devices.
+        return _of_driver(inventory, build.toolkit) if isinstance(inventory, _scan.Gpus) else None
 
-        return too_new(inventory, str(build.toolkit))
+
+def _of_driver(found: _scan.Gpus, toolkit: str | None) -> str | None:
+    """Why the driver's library cannot start a build for this CUDA version, or None."""
+    needed, branch = major(toolkit) or 0, major(found.driver_version)
+    if branch is None:  # A Jetson need not have the kernel module, and may well be too old.
+        is_new_enough = not (needed and any(gpu.integrated for gpu in found.devices))
+    else:  # For a CUDA past the table, no kernel module is known to be new enough.
+        is_new_enough = not needed or branch >= _scan.FIRST_BRANCH.get(needed, branch + 1)
+    is_own = _scan.has_own_library(found.driver_version)
+    if is_own and is_new_enough:
+        return None
+    from . import _libcuda
+
+    promised = [major(each) or 0 for each in _libcuda.forward_compatible(found)]
+    if not (is_own or promised) and (problem := _libcuda.unusable(found)):
+        return problem
+    if is_new_enough or min(promised, default=0) >= needed:
+        return None
+    return _libcuda.too_new(found, str(toolkit))
 
 
 # Which compiled code runs on which GPU.

@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # Importing typing would slow every question to a child.
 _NODES = ("/dev/nvidiactl", "/dev/dxg")
 _DENIED, _LIBRARY_NOT_FOUND, _VERSION_MISMATCH = 4, 12, 18
 _STATE_OF_ERROR = {_DENIED: "denied", 9: "no-driver", _LIBRARY_NOT_FOUND: "unknown"}
+_FABRIC_COMPLETED = 3
 _NOT_THIS_MACHINE = "the driver here is the host's, not that of LAZYACCEL_ROOT"
 
 
@@ -48,13 +49,17 @@ def ask_nvml() -> dict[str, Any]:
         }
     if has_opened_foreign(*_NODES):
         return {"error": _NOT_THIS_MACHINE}
-    gpus, unreachable = [], []
+    gpus, handles, unreachable = [], [], []
     for index in range(count):
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             gpus.append({**_describe_gpu(pynvml, handle), "index": index})
+            handles.append(handle)
         except nvml_error as error:
             unreachable.append(NO_PERMISSION if error.value == _DENIED else str(error))
+    linked = [(gpu["pci_address"], handle) for gpu, handle in zip(gpus, handles, strict=True)]
+    for gpu, handle in zip(gpus, handles, strict=True):
+        gpu["peers"] = _optional(_peers, pynvml, handle, linked)
     version = _optional(lambda: pynvml.nvmlSystemGetDriverVersion())
     return {"driver_version": version, "gpus": gpus, "unreachable": unreachable}
 
@@ -71,8 +76,6 @@ def _import_pynvml() -> Any:
 
 def ask_driver() -> list[dict[str, Any]]:
     """The devices as the driver numbers them. Through ctypes, so that it needs no extra."""
-    from uuid import UUID
-
     from . import _libcuda
 
     if (library := _libcuda.examine())["state"] == "stub":
@@ -102,7 +105,7 @@ def ask_driver() -> list[dict[str, Any]]:
         found.append(
             {
                 "name": text("cuDeviceGetName"),
-                "uuid": f"GPU-{UUID(bytes=uuid[:16])}" if uuid else None,
+                "uuid": f"GPU-{_spell_uuid(uuid)}" if uuid else None,
                 "pci_address": _kernel_spelling(text("cuDeviceGetPCIBusId")),
             }
         )
@@ -122,11 +125,57 @@ def _describe_gpu(nvml: Any, gpu: Any) -> dict[str, Any]:
         "minor": _optional(lambda: nvml.nvmlDeviceGetMinorNumber(gpu)),
         "capability": _optional(lambda: nvml.nvmlDeviceGetCudaComputeCapability(gpu)),
         "cores": _optional(lambda: nvml.nvmlDeviceGetNumGpuCores(gpu)),
+        "fabric": _optional(_fabric_name, nvml, gpu),
+        "confidential": _optional(_is_confidential, nvml),
         "instances": instances,
         "obstacle": next(
             (name for name, has in _OBSTACLES.items() if _optional(has, nvml, gpu)), None
         ),
     }
+
+
+def _peers(nvml: Any, gpu: Any, everyone: list[tuple[str | None, Any]]) -> list[str]:
+    def is_linked(other: Any) -> bool:
+        try:
+            return not nvml.nvmlDeviceGetP2PStatus(gpu, other, nvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        except nvml.NVMLError_NotSupported:
+            return False
+
+    return [at for at, other in everyone if at and other is not gpu and is_linked(other)]
+
+
+def _fabric(nvml: Any, gpu: Any) -> Any:
+    """Drivers before 550 have only the older call, and NVIDIA is removing it from newer ones."""
+    try:
+        nvml.nvmlDeviceGetGpuFabricInfoV(gpu, ctypes.byref(fabric := nvml.c_nvmlGpuFabricInfoV_t()))
+    except (AttributeError, nvml.NVMLError):
+        nvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(fabric := nvml.c_nvmlGpuFabricInfo_t()))
+    return fabric
+
+
+def _is_ready(fabric: Any) -> bool:
+    return fabric.state == _FABRIC_COMPLETED and not fabric.status
+
+
+def _fabric_name(nvml: Any, gpu: Any) -> str | None:
+    """A board whose switches reach no other node has a cluster UUID of zeros."""
+    fabric = _fabric(nvml, gpu)
+    at = type(fabric).clusterUuid.offset  # Older bindings would end the field at its first zero.
+    cluster = bytes(fabric)[at : at + 16]
+    has_joined = _is_ready(fabric) and any(cluster)
+    return f"{_spell_uuid(cluster)}.{fabric.cliqueId}" if has_joined else None
+
+
+def _is_confidential(nvml: Any) -> bool:
+    def protects_several() -> object:  # In this mode each GPU's own feature is off.
+        settings = nvml.c_nvmlSystemConfComputeSettings_v1_t()
+        nvml.nvmlSystemGetConfComputeSettings(ctypes.byref(settings))
+        return settings.multiGpuMode
+
+    try:
+        return bool(nvml.nvmlSystemGetConfComputeState().ccFeature or _optional(protects_several))
+    except (nvml.NVMLError_NotSupported, nvml.NVMLError_FunctionNotFound):
+        return False
 
 
 def _is_unlicensed(nvml: Any, gpu: Any) -> bool:
@@ -138,10 +187,8 @@ def _is_unlicensed(nvml: Any, gpu: Any) -> bool:
 
 
 def _lacks_fabric(nvml: Any, gpu: Any) -> bool:
-    fabric = nvml.c_nvmlGpuFabricInfo_t()
-    nvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(fabric))
-    is_ready = fabric.state == nvml.NVML_GPU_FABRIC_STATE_COMPLETED and not fabric.status
-    return bool(fabric.state != nvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED and not is_ready)
+    fabric = _fabric(nvml, gpu)
+    return bool(fabric.state != nvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED and not _is_ready(fabric))
 
 
 def _is_prohibited(nvml: Any, gpu: Any) -> bool:
@@ -194,6 +241,10 @@ def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
         return value.decode() if isinstance(value, bytes) else value
     except Exception:
         return None
+
+
+def _spell_uuid(data: bytes) -> str:
+    return "-".join(data[a:b].hex() for a, b in ((0, 4), (4, 6), (6, 8), (8, 10), (10, 16)))
 
 
 def _pci_id(packed: int) -> str | None:

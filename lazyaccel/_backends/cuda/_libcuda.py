@@ -1,21 +1,18 @@
 """The libcuda that this process would use, and which builds it can run.
 
-A child loads it, so the answer is the dynamic loader's own. The child does not call cuInit.
+Files can show that all is well. A "no" comes only from a child that has loaded the library, so it
+is the dynamic loader's own. The child does not call cuInit.
 """
 
 from __future__ import annotations
 
-import json
-import mmap
 import os
 import sys
 
-from ..._child import ask
 from ..._host import files, swallow
-from ..._host.cache import once
-from ..._host.process import Process
+from ..._host.cache import forget_answers, once
 from ..._records import Inventory, Record
-from ._scan import FIRST_BRANCH, JETSON_NODES, major
+from ._scan import FIRST_BRANCH, JETSON_NODES, libraries, major
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:  # Importing typing would slow every question to a child.
@@ -28,8 +25,8 @@ ANSWER = "lazyaccel._backends.cuda._libcuda:examine"  # a key in snapshots, not 
 _LOADED_VARIABLE = "LAZYACCEL_LOADED_LIBCUDA"
 _STUB_LIBRARY = 34
 # {"format":1,"CUDA version":"13.2","driver":[535,570,580,590,595],"device":[1,2,7]}
-_COMPATIBILITY_NOTE = b'{"format":1,"CUDA version"'
-_LONGEST_NOTE = 4096
+_NOTE = '{"format":1,"CUDA version":"'
+_TAIL = 64 << 10  # The note lies some 20 KB before the end of the file.
 _WITHOUT_FORWARD_COMPATIBILITY = ("GeForce", "TITAN")
 
 
@@ -47,19 +44,58 @@ class Libcuda(Record):
         return suffix if (major(suffix) or 0) >= min(FIRST_BRANCH.values()) else None
 
 
-@once
 def find() -> Libcuda:
-    loaded = Process().libraries(*_STEMS)  # One that is here already wins over any search.
-    answer = ask(ANSWER, f"{__name__}:examine", {_LOADED_VARIABLE: min(loaded, default=None)})
+    return _find(_loaded())  # One that is here already wins over any search.
+
+
+def _loaded() -> str | None:
+    from ..._host.process import Process
+
+    return min(Process().libraries(*_STEMS), default=None)
+
+
+@once
+def _find(loaded: str | None) -> Libcuda:
+    from ..._child import ask
+
+    answer = ask(ANSWER, f"{__name__}:examine", {_LOADED_VARIABLE: loaded})
     if answer.failure:
         return Libcuda("unknown", f"the child {answer.failure}")
     try:  # A snapshot's answer can hold anything.
         fields = dict(answer.value)
         branches = tuple(map(int, fields.pop("branches", ())))
         return Libcuda(**{name: str(text) for name, text in fields.items()}, branches=branches)
-    except (TypeError, ValueError, OverflowError) as error:
-        swallow(error)
+    except (TypeError, ValueError, OverflowError):
         return Libcuda("unknown", "the child's answer makes no sense")
+
+
+def forward_compatible(inventory: Inventory) -> list[str]:
+    """The CUDA version of each libcuda that could be chosen, if files show that all would work."""
+
+    def works(library: Libcuda) -> bool:
+        is_vouched_for = library.branches or library.release == inventory.driver_version
+        return bool(library.release and is_vouched_for and not mismatch(library, inventory))
+
+    def look() -> list[str]:
+        choices = (list(map(_described, paths)) for paths in libraries())
+        found = next((each for each in choices if all(map(works, each))), [])
+        return [library.cuda_version for library in found]
+
+    return files.fact("cuda.forward_compatible", look) or []
+
+
+def unusable(inventory: Inventory) -> str | None:
+    """Why no package can start CUDA, in words after its name; None if it can, or nothing says."""
+    library = find()
+    if library.state == "missing":
+        forget_answers()  # The program may yet load one by its path.
+        return f"cannot load the driver's library: {library.detail}"
+    if library.state == "stub":
+        return f"would load {library.path}, which is the toolkit's stub and no driver"
+    if library.release and is_wsl():
+        return f"would load {library.path}, and WSL needs the Windows driver's libcuda"
+    why = mismatch(library, inventory)
+    return why and f"would load {library.path}, which does not match the kernel's driver: {why}"
 
 
 def newest_cuda(inventory: Inventory) -> str | None:
@@ -67,7 +103,9 @@ def newest_cuda(inventory: Inventory) -> str | None:
     library = find()
     if library.cuda_version and not mismatch(library, inventory):
         return library.cuda_version
-    return _cuda_of_branch(major(inventory.driver_version))
+    # "# R36 (release), REVISION: 4.3, ...". Before R38, a Jetson runs CUDA 12 at most.
+    release = files.number((files.read("/etc/nv_tegra_release") or "")[3:5]) or 38
+    return _cuda_of_branch(major(inventory.driver_version)) or ("12.x" if release < 38 else None)
 
 
 def too_new(inventory: Inventory, toolkit: str) -> str | None:
@@ -133,29 +171,26 @@ def examine() -> dict[str, Any]:
         driver = ctypes.CDLL(loaded if os.path.exists(loaded) else SONAME)
     except OSError as error:
         return {"state": "missing", "detail": str(error)}
-    path = min(Process().libraries(*_STEMS), default=SONAME)
+    path = _loaded() or SONAME
     version = ctypes.c_int()
     code = driver.cuDriverGetVersion(ctypes.byref(version))
     if code == _STUB_LIBRARY:
         return {"state": "stub", "path": path}
     if code:
         return {"state": "unknown", "detail": f"cuDriverGetVersion failed with error {code}"}
-    note = embedded_text(path, _COMPATIBILITY_NOTE) or ""
-    try:
-        branches = [int(each) for each in json.JSONDecoder().raw_decode(note)[0]["driver"]]
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-        branches = []
     cuda_version = f"{version.value // 1000}.{version.value % 1000 // 10}"
+    branches = list(_described(path).branches)
     return {"state": "found", "path": path, "cuda_version": cuda_version, "branches": branches}
 
 
-def embedded_text(path: str, start: bytes) -> str | None:
-    """The last NUL-terminated text in a real file that begins with `start`, or None."""
+def _described(path: str) -> Libcuda:
+    """What a library says of itself. Those before 575 have no note."""
     try:
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            offset = data.rfind(start)
-            text = data[offset : offset + _LONGEST_NOTE] if offset >= 0 else b""
-    except (OSError, ValueError) as error:
+        with open(path, "rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - _TAIL, 0))
+            note = file.read().decode("latin-1").partition(_NOTE)[2].partition("\0")[0]
+    except OSError as error:
         swallow(error)
-        return None
-    return text.partition(b"\0")[0].decode(errors="replace") or None
+        note = ""
+    branches = map(files.number, note.partition('"driver":[')[2].partition("]")[0].split(","))
+    return Libcuda("found", "", path, note.partition('"')[0], tuple(filter(None, branches)))

@@ -208,18 +208,19 @@ def _as_gpu(entry: dict[str, Any]) -> Gpu:
     major, minor = entry["capability"] or (0, 0)
     number = major * 10 + minor
     device = Device("cuda", pci_address=entry["pci_address"], **architecture(number))
-    device = device.replace(pci_id=entry.get("pci_id"))
+    device = device.replace(pci_id=entry.get("pci_id"), confidential=entry.get("confidential"))
 
-    def named(source: dict[str, Any], units: int | None) -> Device:
-        identity = {field: source[field] for field in ("name", "uuid", "memory")}
-        return device.replace(**identity, compute_units=units)
+    def named(source: dict[str, Any], units: int | None, peers: list[str] | None) -> Device:
+        fields = {field: source.get(field) for field in ("name", "uuid", "memory", "fabric")}
+        linked = None if peers is None else tuple(sorted(peers, key=pci.bus_order))
+        return device.replace(**fields, compute_units=units, peers=linked)
 
-    instances = entry["instances"] and [
-        Instance(named(each, each.get("sms")), each["gpu_instance"], each["compute_instance"])
+    instances = entry["instances"] and [  # An instance has no use of its GPU's links.
+        Instance(named(each, each.get("sms"), []), each["gpu_instance"], each["compute_instance"])
         for each in entry["instances"]
     ]
     return Gpu(
-        named(entry, _count_sms(entry.get("cores"), number)),
+        named(entry, _count_sms(entry.get("cores"), number), entry.get("peers")),
         entry["minor"],
         None if instances is None else tuple(instances),
         entry.get("index"),

@@ -23,7 +23,6 @@ def start() -> None:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        swallow(error)
         raise LazyAccelError(
             f"starting CUDA needs cuda-python ({error}). Install the extra: lazyaccel[cuda]"
         ) from error

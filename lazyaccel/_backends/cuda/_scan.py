@@ -6,7 +6,8 @@ host in a CDI container and nothing under gVisor. A Jetson has one GPU, with nod
 Source: nv-procfs.c and nv-caps.c in NVIDIA/open-gpu-kernel-modules.
 """
 
-from _collections_abc import Iterable
+import os
+from _collections_abc import Iterable, Iterator
 
 from ..._host import files, hints, pci
 from ..._host.cache import cached
@@ -23,6 +24,7 @@ FIRST_BRANCH = {9: 384, 10: 410, 11: 450, 12: 525, 13: 580}
 NO_PERMISSION = "Insufficient Permissions"
 VENDOR, _CONTROL = 0x10DE, "/dev/nvidiactl"
 JETSON_NODES = ("/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvhost-gpu")
+_USUAL_FOLDERS = ("lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu", "lib64", "lib")  # in /usr
 _JETSON_CHIPS = {"tegra210": 53, "tegra186": 62, "tegra194": 72, "tegra234": 87, "tegra264": 110}
 _INTEGRATED = (*_JETSON_CHIPS.values(), 101, 121)  # Thor's number before CUDA 13, and the GB10
 # Sources: "Compute Capabilities" in the CUDA Programming Guide, and for the last two types
@@ -296,3 +298,48 @@ def woken(gpu: Gpu) -> Gpu:
 def nodes_are_made_on_demand() -> bool:
     settings = parse_fields(files.read(f"{PROC}/params") or "")
     return settings.get("ModifyDeviceFiles") != "0" and not files.in_container()
+
+
+def has_own_library(version: str | None) -> bool:
+    """Whether the loader would find this kernel module's own libcuda, or files cannot tell."""
+
+    def look() -> bool:
+        # Each of Nix's packages has a search path of its own, and NixOS has no /usr/lib.
+        is_nix = files.exists("/etc/NIXOS") or files.exists("/run/opengl-driver/lib")
+        if files.platform() != "linux" or is_nix or not files.exists("/usr/lib"):
+            return True
+        return any(all(_is_own(path, version) for path in paths) for paths in libraries())
+
+    return files.fact("cuda.has_own_library", look) is not False
+
+
+def _is_own(path: str, version: str | None) -> bool:
+    release = path.rpartition("/libcuda.so.")[2]
+    if version and (major(release) or 0) > 1:
+        return release == version
+    # Bind mounts, Jetsons and WSL give it no version. The toolkit's stub is under 100 KB.
+    return files.exists_real(path) and os.stat(path).st_size > 128 << 10
+
+
+def libraries() -> Iterator[list[str]]:
+    """The files among which the loader chooses libcuda, under each search path that it may have.
+
+    It reads LD_LIBRARY_PATH as the process starts, and a program may have changed that since.
+    """
+    yield from _libraries(os.environ.get("LD_LIBRARY_PATH", ""))
+    if start := files.read_real("/proc/self/environ", 1 << 20):
+        yield from _libraries(f"\0{start}".partition("\0LD_LIBRARY_PATH=")[2].partition("\0")[0])
+
+
+def _libraries(search_path: str) -> Iterator[list[str]]:
+    def held_in(folders: Iterable[str]) -> list[str]:
+        paths = (files.location(f"{folder}/libcuda.so.1") for folder in folders if folder)
+        return [files.resolve_real(path) for path in paths if files.exists_real(path)]
+
+    def cached_folders() -> list[str]:
+        cache = files.read_real(files.location("/etc/ld.so.cache"), 4 << 20) or ""
+        return [text.rpartition("\0")[2] for text in cache.split("/libcuda.so.1\0")[:-1]]
+
+    found = held_in(search_path.split(":"))[:1] or held_in(cached_folders())
+    if found := found or held_in(f"/usr/{name}" for name in _USUAL_FOLDERS):
+        yield found

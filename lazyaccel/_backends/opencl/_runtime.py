@@ -3,7 +3,6 @@
 from typing import Any
 
 from ..._errors import InitError, LazyAccelError
-from ..._host import swallow
 
 _NO_DEVICE, _NO_PLATFORM = -1, -1001
 
@@ -12,7 +11,6 @@ def start() -> None:
     try:
         import pyopencl
     except ImportError as error:
-        swallow(error)
         raise LazyAccelError(
             f"starting OpenCL needs pyopencl ({error}). Install the extra: lazyaccel[opencl]"
         ) from error
@@ -67,6 +65,5 @@ def _describe(cl: Any, device: Any) -> dict[str, Any]:
 def _field(cl: Any, device: Any, name: str) -> Any:
     try:
         return getattr(device, name)
-    except (cl.Error, UnicodeError, AttributeError) as error:
-        swallow(error)
+    except (cl.Error, UnicodeError, AttributeError):
         return None

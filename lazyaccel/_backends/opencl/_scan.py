@@ -71,11 +71,10 @@ def loadable_stems() -> tuple[str, ...]:
 
 def confined() -> dict[str, str]:
     """The variables that make a real loader read the same folder of drivers as `files` does."""
-    folder = files.location(_VENDORS)
-    if folder == _VENDORS or any(map(os.environ.get, ("OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH"))):
-        return {}
+    is_chosen = any(map(os.environ.get, ("OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH")))
     # Not a missing folder: the loader would take that for a library's name.
-    return {"OCL_ICD_VENDORS": folder if files.exists(_VENDORS) else files.location("")}
+    folder = _VENDORS if files.exists(_VENDORS) else ""
+    return {} if is_chosen else files.redirected(OCL_ICD_VENDORS=folder)
 
 
 @cached

@@ -3,12 +3,13 @@
 import codecs
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
-from itertools import accumulate, chain
+from functools import partial
+from itertools import accumulate, chain, cycle
 from typing import Any
 
-from ..._backends import framework, registry
-from ..._backends.catalogue import CATALOGUE
+from ..._backends import builds, registry
 from ..._defer import _simulated
 from ..._errors import LazyAccelError
 from ..._host.replay import LinkError, Replay
@@ -22,6 +23,7 @@ _MOST_PATHS, _MOST_LINKS = 20_000, 5_000
 _LONGEST_TEXT = 1 << 16
 _LONGEST_PATH = 1024
 _DEEPEST = 32
+_MOST_NEARBY_CPUS = 1 << 20  # summed over all devices
 
 
 class SnapshotError(LazyAccelError, ValueError):
@@ -91,6 +93,9 @@ def check(document: object) -> dict[str, Any]:
         snapshot[name] = {**unasked, **_table(document, name, is_valid, expected)}
     _check_shapes(snapshot, {k: v for each in tools for k, v in each.shapes.items()})
     _check_tree(snapshot)
+    _check_cpu_lists(snapshot)
+    for package in filter(snapshot["builds"].get, snapshot["builds"]):
+        snapshot["modules"].setdefault(builds.module_of(package), True)
     return snapshot
 
 
@@ -157,10 +162,15 @@ _TABLES: dict[str, tuple[Callable[[object], bool], str]] = {
     "facts": (_is_plain, "plain JSON of modest depth and size"),
     "packages": (_is_plain, "plain JSON of modest depth and size"),
 }
+_NOTHING = ()  # a shape that no value has
 _CODE = {"toolkit": TEXT, "archs": ([str], type(None))}
+_DEVICE_TYPES = [{"type": str, "names": [TEXT], "error": TEXT, "dist_backend": TEXT}]
+_FRAMEWORK_SHAPES = {
+    f"{package}{end}": _DEVICE_TYPES for package in builds.ASKABLE for end in ("", ", masked")
+}
 # By what comes before the colon in a name.
 _PACKAGE_SHAPES = {
-    "code": {f"{backend}?": _CODE for backend in CATALOGUE},
+    "code": {"*?": _CODE},
     "extensions": [str],
     "frameworks": [str],
     "has_cudnn": bool,
@@ -193,51 +203,72 @@ def _paths(document: Mapping[str, Any], name: str) -> list[str]:
 def _check_shapes(snapshot: dict[str, Any], shapes: Mapping[str, Any]) -> None:
     """An answer or a fact that has no shape is checked where it is used."""
     answers = {name: each["value"] for name, each in snapshot["answers"].items() if "value" in each}
-    shapes = {**shapes, **framework.SHAPES, **_simulated.SHAPES}
+    shapes = {**shapes, **_FRAMEWORK_SHAPES, **_simulated.SHAPES}
     for name in snapshot["packages"]:
         if shape := _PACKAGE_SHAPES.get(name.partition(":")[0]):
             shapes[name] = (shape, type(None))
-    for name, value in chain(
-        answers.items(), *(snapshot[s].items() for s in ("facts", "packages"))
-    ):
-        if name in shapes and not _fits(value, shapes[name]):
-            raise SnapshotError(
-                f"it holds an answer or a fact that this lazyaccel cannot use: {_quote(name)}"
-            )
+    tables = {"answers": answers, "facts": snapshot["facts"], "packages": snapshot["packages"]}
+    for section, table in tables.items():
+        for name in filter(shapes.__contains__, table):
+            if (where := _misfit(table[name], shapes[name])) is not None:
+                at = "".join(f"[{_quote(key)}]" for key in where)
+                raise SnapshotError(
+                    f'in "{section}", this lazyaccel cannot use {_quote(name)}{at}: it is missing, '
+                    "unknown or of the wrong type"
+                )
 
 
-def _fits(value: object, shape: Any) -> bool:
-    """Whether a value has a shape.
+def _misfit(value: object, shape: Any) -> list[object] | None:
+    """The keys that lead to the first part of a value that lacks its shape; None if it all fits.
 
     A shape is a type, a set of texts, a tuple of alternatives, a dict of fields or a list. A field
-    whose name ends in "?" is optional. A list of one shape stands for any number of such items,
-    and a list of several for exactly those items.
+    whose name ends in "?" is optional, and "*?" stands for any. A list of one shape stands for any
+    number of such items, and a list of several for exactly those items.
     """
-    if isinstance(shape, type):
-        return type(value) is shape
-    if isinstance(shape, set):
-        return isinstance(value, str) and value in shape
+    parts: dict[Any, tuple[object, Any]]
     if isinstance(shape, tuple):
-        return any(_fits(value, each) for each in shape)
-    if isinstance(shape, list):
-        if not isinstance(value, list):
-            return False
-        shapes = shape * len(value) if len(shape) == 1 else shape
-        return len(value) == len(shapes) and all(map(_fits, value, shapes))
-    fields = {name.removesuffix("?"): each for name, each in shape.items()}
-    return (
-        isinstance(value, dict)
-        and all(name in value or name.endswith("?") for name in shape)
-        and all(name in fields and _fits(each, fields[name]) for name, each in value.items())
-    )
+        misfits = [_misfit(value, each) for each in sorted(shape, key=partial(_distance, value))]
+        return None if None in misfits else next(filter(None, misfits), [])
+    if isinstance(shape, list) and isinstance(value, list) and len(shape) in (1, len(value)):
+        parts = dict(enumerate(zip(value, cycle(shape))))
+    elif isinstance(shape, dict) and isinstance(value, dict):
+        fields = {name.removesuffix("?"): each for name, each in shape.items()}
+        other = fields.get("*", _NOTHING)
+        parts = {name: (each, fields.get(name, other)) for name, each in value.items()}
+        parts |= {name: (None, _NOTHING) for name in shape if name not in value and "?" not in name}
+    else:
+        is_among = isinstance(shape, set) and isinstance(value, str) and value in shape
+        return None if is_among or type(value) is shape else []
+    found = ((key, _misfit(*pair)) for key, pair in parts.items())
+    return next(([key, *inner] for key, inner in found if inner is not None), None)
+
+
+def _distance(value: object, shape: object) -> int:
+    """How many of a value's fields a shape does not name."""
+    if isinstance(value, dict) and isinstance(shape, dict):
+        return sum(name not in shape and f"{name}?" not in shape for name in value)
+    return 0
+
+
+def _check_cpu_lists(snapshot: dict[str, Any]) -> None:
+    """A few characters can name thousands of CPUs, which each device then lists one by one."""
+    lists = {path: text for path, text in snapshot["files"].items() if path.endswith("cpulist")}
+    paths = chain(snapshot["files"], snapshot["present"])
+    holders = len(lists) + sum(path.startswith("dev/") for path in paths)
+    for path, text in lists.items():
+        highest = max(map(int, re.findall(r"[0-9]{1,6}", text)), default=0)
+        if highest * holders > _MOST_NEARBY_CPUS:
+            raise SnapshotError(f'in "files", {_quote(path)} lists too many CPUs for its devices')
 
 
 def _check_tree(snapshot: dict[str, Any]) -> None:
-    paths = [path for name in ("files", "links", "present", "denied") for path in snapshot[name]]
-    if len(paths) > _MOST_PATHS or len(snapshot["links"]) > _MOST_LINKS:
-        raise SnapshotError(
-            f"a snapshot may have at most {_MOST_PATHS} paths and {_MOST_LINKS} links"
-        )
+    sections = ("files", "links", "present", "denied")
+    paths = [path for name in sections for path in snapshot[name]]
+    if len(snapshot["links"]) > _MOST_LINKS:
+        raise SnapshotError(f'"links" may have at most {_MOST_LINKS} links')
+    if len(paths) > _MOST_PATHS:
+        longest = max(sections, key=lambda name: len(snapshot[name]))
+        raise SnapshotError(f'"{longest}" is too long: there may be at most {_MOST_PATHS} paths')
     for path in paths:
         if problem := _problem(path) or _not_canonical(path):
             raise SnapshotError(f"the path {_quote(path)} {problem}")

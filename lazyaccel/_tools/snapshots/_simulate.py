@@ -18,8 +18,8 @@ from ..._host import files
 from ..._host.cache import clear_cache
 from ..._host.files import ROOT_VARIABLE
 from ..._host.forks import no_fork
+from ..._host.replay import LEFT_OPEN
 from ..._records import Build
-from ..._workers.launch import pinned_variables
 from ..vendors import Model
 from . import _format
 
@@ -87,6 +87,8 @@ def simulated_environment(
     machine = _machine(snapshot, counts)
     if built is not None:
         _install(machine, built)
+    if snapshot is None:
+        machine[LEFT_OPEN] = ["facts"] + ["builds", "modules", "packages"] * (built is None)
     with _root_holding(machine) as root:
         variables = {**settable(machine["env"]), **env, ROOT_VARIABLE: root}
         yield _instead_of_the_hosts(variables)
@@ -193,8 +195,10 @@ def _checked(build: Build) -> Build:
             raise ValueError(
                 f"{package} has no build for {build.backend}: choose from {', '.join(builders)}"
             )
-    elif not str(package).isidentifier() or build.backend not in CATALOGUE:
-        raise ValueError(f"{build!r} needs a name that can be imported, and a built-in backend")
+    elif not str(package).isidentifier():
+        raise ValueError(f"{build!r} needs a name that can be imported")
+    elif build.backend not in CATALOGUE and not registry.get(build.backend).sections:
+        raise ValueError(f"{build!r} needs a built-in backend, or one that declares its sections")
     if not isinstance(build.toolkit, str | None):
         raise ValueError(f"a toolkit's version is text, such as '13.0', not {build.toolkit!r}")
     archs = () if build.archs is None else build.archs
@@ -248,9 +252,18 @@ def settable_names() -> list[str]:
     return sorted(names)
 
 
+def _masks_and_pins() -> list[str]:
+    """The variables of this process that belong to its machine."""
+    try:
+        from ..._workers.launch import pinned_variables
+    except ModuleNotFoundError:  # A vendored copy without `_workers` pins nothing.
+        return [*settable(os.environ)]
+    return [*settable(os.environ), *pinned_variables()]
+
+
 def _instead_of_the_hosts(values: Mapping[str, str]) -> dict[str, str | None]:
     """The changes that unset the host's masks and pinning, and set `values`."""
-    return {**dict.fromkeys([*settable(os.environ), *pinned_variables()]), **values}
+    return {**dict.fromkeys(_masks_and_pins()), **values}
 
 
 @contextmanager
@@ -266,7 +279,7 @@ def _applied(changes: Mapping[str, str | None]) -> Iterator[None]:
         _assign(changes)
         yield
     finally:
-        touched = {*settable(os.environ), *pinned_variables()}
+        touched = set(_masks_and_pins())
         with no_fork:
             later = list(_undo)[list(_undo).index(block) + 1 :]
             before, changed = _undo.pop(block)

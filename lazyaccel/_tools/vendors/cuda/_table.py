@@ -7,7 +7,7 @@ from uuid import NAMESPACE_OID, uuid5
 
 from ...._backends import cuda
 from ...._backends.cuda import _in_child, _libcuda, _mask, _nvml, _scan
-from ...._records import Record
+from ...._records import Inventory, Record
 from .._contract import NUMBER, TEXT, BackendTools, Model, look_up
 from . import _advice, _cures
 from ._trap import CudaTrap
@@ -19,6 +19,9 @@ _GPU = {
     "pci_address": TEXT,
     "pci_id?": TEXT,
     "obstacle?": (set(_advice.OBSTACLES), type(None)),
+    "peers?": ([str], type(None)),
+    "fabric?": TEXT,
+    "confidential?": (bool, type(None)),
     "minor": NUMBER,
     "index?": int,
     "cores?": NUMBER,
@@ -36,12 +39,21 @@ _SHAPES = {
         },
     ),
     _mask.RANKS: [{"name": TEXT, "uuid": TEXT, "pci_address": TEXT}],
+    "cuda.forward_compatible": [str],
 }
 
 
 def _use_runtime() -> bool:
     _in_child.ask_driver()  # A poisoned child gets no further than cuInit.
     return True
+
+
+def _newest_toolkit(inventory: Inventory) -> str | None:
+    library, newest = _libcuda.find(), _libcuda.newest_cuda(inventory)
+    kernel, ours = (_scan.major(each) or 0 for each in (inventory.driver_version, library.release))
+    if 0 < kernel < ours and newest == library.cuda_version:
+        return f"{newest} through the compat library {library.path}"
+    return newest
 
 
 class _Chip(Record):
@@ -51,20 +63,26 @@ class _Chip(Record):
     cores: int
     #: The SMs of a MIG instance, by its number of slices.
     mig_sms: Mapping[int, int] = {}
+    board: int = 1  # how many of them NVLink joins in one server
+    fabric: str | None = None
+    confidential: bool = False
 
 
 _AMPERE_MIG = {1: 14, 2: 28, 3: 42, 4: 56, 7: 98}
 _HOPPER_MIG = {1: 16, 2: 32, 3: 60, 4: 64, 7: 132}
+_FABRIC = f"{uuid5(NAMESPACE_OID, 'cuda fabric')}.1"
 _CHIPS = {
-    "V100": _Chip("Tesla V100-SXM2-16GB", 0x1DB1, 16, 5120),
+    "V100": _Chip("Tesla V100-SXM2-16GB", 0x1DB1, 16, 5120, board=4),
     "T4": _Chip("Tesla T4", 0x1EB8, 15, 2560),
-    "A100": _Chip("NVIDIA A100-SXM4-40GB", 0x20B0, 40, 6912, _AMPERE_MIG),
+    "A100": _Chip("NVIDIA A100-SXM4-40GB", 0x20B0, 40, 6912, _AMPERE_MIG, board=8),
     "A10": _Chip("NVIDIA A10", 0x2236, 22, 9216),
     "L4": _Chip("NVIDIA L4", 0x27B8, 22, 7424),
     "L40S": _Chip("NVIDIA L40S", 0x26B9, 45, 18176),
-    "H100": _Chip("NVIDIA H100 80GB HBM3", 0x2330, 80, 16896, _HOPPER_MIG),
-    "H200": _Chip("NVIDIA H200", 0x2335, 141, 16896, _HOPPER_MIG),
-    "B200": _Chip("NVIDIA B200", 0x2901, 180, 18944),
+    "H100": _Chip("NVIDIA H100 80GB HBM3", 0x2330, 80, 16896, _HOPPER_MIG, board=8),
+    "H100 CC": _Chip("NVIDIA H100 80GB HBM3", 0x2330, 80, 16896, confidential=True),
+    "H200": _Chip("NVIDIA H200", 0x2335, 141, 16896, _HOPPER_MIG, board=8),
+    "B200": _Chip("NVIDIA B200", 0x2901, 180, 18944, board=8),
+    "GB200": _Chip("NVIDIA GB200", 0x2941, 186, 19456, board=4, fabric=_FABRIC),
     "RTX 3090": _Chip("NVIDIA GeForce RTX 3090", 0x2204, 24, 10496),
     "RTX 4090": _Chip("NVIDIA GeForce RTX 4090", 0x2684, 24, 16384),
     "RTX 5090": _Chip("NVIDIA GeForce RTX 5090", 0x2B85, 32, 21760),
@@ -91,12 +109,18 @@ def _model(model: Model, names: Sequence[str]) -> None:
             information=f"Model: \t\t {chip.name}\nGPU UUID: \t {uuid}\n"
             f"Bus Location: \t {address}\nDevice Minor: \t {minor}\nGPU Excluded:\t No",
         )
+        alike = [at for at, other in zip(addresses, names, strict=True) if other == name]
+        first = alike.index(address) // chip.board * chip.board
+        board = [] if ":" in name else alike[first : first + chip.board]
         gpus.append(
             {
                 **_sized(chip.name, uuid, chip.gibibytes),
                 "index": minor,
                 "cores": chip.cores,
                 "pci_address": address,
+                "peers": [at for at in board if at != address],
+                "fabric": chip.fabric,
+                "confidential": chip.confidential,
                 "minor": minor,
                 "capability": list(_scan.of_chip(chip.pci_id)["capability"]),
                 "instances": _instances(model, minor, chip, name) if ":" in name else None,
@@ -146,7 +170,7 @@ TOOLS = BackendTools(
     remedies=_cures.REMEDIES,
     diagnose=_advice.diagnose,
     explain=_cures.explain,
-    newest_toolkit=_libcuda.newest_cuda,
+    newest_toolkit=_newest_toolkit,
     can_run=cuda.can_run,
     suggest_build=_cures.suggest_build,
     list_devices=_in_child.ask_driver,
