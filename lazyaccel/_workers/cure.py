@@ -1,6 +1,6 @@
 """`defer()` with the options that concern workers. Programs import this as they start."""
 
-from .._defer import switch
+from .._defer import importing, switch
 
 
 def defer(*questions: str, clean_workers: bool = False, claim: bool = False) -> None:
@@ -31,15 +31,19 @@ def defer(*questions: str, clean_workers: bool = False, claim: bool = False) -> 
     if clean_workers:
         use_clean_workers()
     if claim:
-        from . import claims
+        from .at_start import claim_at_start
 
-        claims.claim_at_start()  # type: ignore[attr-defined, unused-ignore]
+        claim_at_start()
 
 
 def use_clean_workers() -> None:
-    """Make clean workers multiprocessing's default."""
-    from multiprocessing import context
+    """Make clean workers the default, in a program that imports multiprocessing or its copy."""
+    for package in ("multiprocessing", "multiprocess"):
+        importing.after_import(package, lambda package=package: _take_over(package))  # type: ignore[misc]
 
-    from .context import get_context
 
-    context._default_context._default_context = get_context()  # type: ignore[attr-defined]
+def _take_over(package: str) -> None:
+    __import__("multiprocessing")  # Its own turn must not come while `clean` is half imported.
+    from .clean import take_over
+
+    take_over(package)

@@ -11,7 +11,6 @@ import ctypes
 import errno
 import faulthandler
 import gc
-import io
 import os
 import pickle
 import select
@@ -19,37 +18,43 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
-import types
 import warnings
 import weakref
+from collections.abc import Callable, Container
 from contextlib import suppress
 from importlib import import_module
-from itertools import takewhile
-from multiprocessing import connection, forkserver, resource_tracker, spawn, util
+from multiprocessing import forkserver, resource_tracker, spawn, util
+from pathlib import Path
 from typing import Any, NoReturn
 
 assert sys.platform == "linux"
 # ruff: noqa: E402
 from .._channel import Channel, main as child_main
 from .._defer import defer
-from .._fork import openmp
 from .._fork.policy import fork_hazards
-from .._fork.start_method import thread_pool_owner
+from .._fork.threads import obstacle
 from .._host import PACKAGE
 from .._host.forks import after_fork
 from .._host.process import Process
-from . import context, in_worker, sending  # noqa: F401  Workers need them.
-from .sending import MOST_DESCRIPTORS, NUMBER, file_stamp, importing_main
+from .in_worker import flush_output
+from .preloading import is_in_a_package_folder, is_standard
+from .sending import (
+    MOST_DESCRIPTORS,
+    NUMBER,
+    Settings,
+    file_stamp,
+    import_as_worker,
+    importing_main,
+)
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _TIME_FOR_EXIT_HANDLERS = 2  # seconds, since a worker's start waits for them
+_TIME_FOR_THREADS, _TIME_FOR_A_TRIAL = 0.5, 10  # seconds
+_LONGEST_REPORT = 10_000  # characters, which a socket takes while nobody reads it
 # The parts of multiprocessing that most workers would otherwise import one by one.
-_STANDARD = ("popen_forkserver", "queues", "synchronize")
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-# Nothing is lost if these are never finalized.
-_HARMLESS: tuple[type, ...] = (io.FileIO, io.BufferedReader, io.StringIO, io.BytesIO)
-_HARMLESS += (socket.socket, connection.Connection, resource_tracker.ResourceTracker)
+_STANDARD = ("popen_forkserver", "pool", "queues", "synchronize")
 
 _libc = ctypes.CDLL(None)
 _finalizers: Any = weakref.finalize
@@ -58,8 +63,8 @@ _own_finalizers: dict[object, object] = {}  # those that only the template may r
 
 def serve(channel: Channel) -> None:
     """Only a worker gets to the end of this. It then exits as any Python does."""
-    variables, supervisor = dict(os.environ), os.getpid()
-    settings, modules = pickle.loads(channel.receive(1 << 30))
+    program, supervisor = os.getppid(), os.getpid()
+    basics, main, modules, import_once = pickle.loads(channel.receive(1 << 30))
     requests = socket.socket(fileno=os.dup(0))
     requests.setblocking(True)
     _point_at_nothing(0)
@@ -75,18 +80,18 @@ def serve(channel: Channel) -> None:
     if os.getppid() != supervisor:
         os._exit(1)
     after_fork(requests.close)
-    template, was_terminal, end = os.getpid(), os.isatty(1), _discard
+    template, end = os.getpid(), _discard
     try:
-        _preload(requests, settings, modules)
+        _preload(requests, Settings(basics, main), modules, import_once)
         end = _end
         parent = _fork_on_request(requests)
     except KeyboardInterrupt:  # The parent tries again, if it has survived it.
         os._exit(128 + signal.SIGINT)
     except BaseException as error:
         _end_if(requests, _runtime_started())  # The "raise" policy stops a fork before our check.
-        end(requests, "raised", (f"{type(error).__name__}: {error}", traceback.format_exc()))
-    _hide_adoption(template, supervisor)
-    _work(parent, variables, was_terminal)
+        end(requests, "raised", _described(error))
+    _report_as_parent(program, (template, supervisor))
+    _work(parent)
 
 
 def _supervise(channel: Channel, template: int) -> NoReturn:
@@ -106,40 +111,38 @@ def _supervise(channel: Channel, template: int) -> NoReturn:
 # The template.
 
 
-def _preload(requests: socket.socket, settings: dict[str, Any], modules: list[str]) -> None:
-    spawn.prepare({key: settings[key] for key in ("name", "sys_argv", "sys_path", "dir")})
-    path = sys.path.copy()
+def _preload(
+    requests: socket.socket,
+    settings: Settings,
+    modules: dict[str, list[str]],
+    import_once: Container[str],
+) -> None:
+    spawn.prepare({key: settings.basics[key] for key in ("name", "sys_argv", "sys_path", "dir")})
     defer()
-    found_here: list[bool] = []
-    atexit.register(_thaw_if_needed, found_here)  # It is the first, so a worker runs it last.
-    _send(requests, "done", None)
-    for name in modules:
-        with importing_main():
-            if name == "__main__":
-                spawn.prepare({k: v for k, v in settings.items() if k.startswith("init_main")})
-            else:
-                import_module(name)
+    # Python never finalizes what a frozen cycle refers to. A worker runs this handler last.
+    atexit.register(gc.unfreeze)
+    threads = set(_native_threads())
+    _send(requests, ("done", None))
+    for name, names in modules.items():
+        import_as_worker(name, settings.main)
+        __import__(name, fromlist=names)  # which a lazy package loads only now
         if reason := _runtime_started():
             _discard(
                 requests, "unfit", f"{reason} `lazyaccel check-import --defer` finds the line."
             )
-        if reason := _threads_started():
+        if reason := _threads_started(threads, is_shared=name in import_once):
             _discard(requests, "unfit", reason)
-        _send(requests, "done", None)
+        _send(requests, ("done", None))
     faulthandler.cancel_dump_traceback_later()  # At its exit, a worker would wait for that thread.
-    # A worker takes its parent's path. A preloaded module still needs what it added to ours.
-    sending.path_ahead += takewhile(lambda entry: entry not in path, sys.path)
-    sending.path_behind += (entry for entry in sys.path if entry not in path)
     for name in _STANDARD:
         import_module(f"multiprocessing.{name}")
     import_module("pkgutil")  # for running the main script
     _point_at_nothing(1, 2)  # Each worker brings its own, and a reader must not wait for us.
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD})
-    _send(requests, "done", {path: file_stamp(path) for path in _files_that_may_change(modules)})
+    _send(requests, ("done", {path: file_stamp(path) for path in _files_that_may_change(modules)}))
     for entry in [entry for entry, finder in sys.path_importer_cache.items() if finder is None]:
         del sys.path_importer_cache[entry]  # That folder may exist by the time a worker looks.
     _keep_temporary_files()
-    found_here.append(_has_something_to_finalize())
     gc.freeze()  # A worker's collections would otherwise copy every page that holds an object.
     if hasattr(_libc, "malloc_trim"):  # or each worker would merge malloc's free blocks for itself
         _libc.malloc_trim(0)
@@ -156,37 +159,6 @@ def _keep_temporary_files() -> None:
     _finalizers._registry.clear()
 
 
-def _thaw_if_needed(found_in_template: list[bool]) -> None:
-    """Python never finalizes what a frozen cycle refers to, such as a preloaded module's globals.
-
-    Thawing cures that. But with torch, the last collection then takes half a second and copies
-    much of the template's memory, so a worker thaws only if it has something to lose.
-    """
-    if any(found_in_template) or _has_something_to_finalize():
-        gc.unfreeze()
-
-
-def _has_something_to_finalize() -> bool:
-    """Whether an object that is not frozen buffers writes, or has a `__del__` that may matter."""
-    streams = [sys.__stdout__, sys.__stderr__]  # Python flushes these itself.
-    standard = {id(each) for one in streams for each in (one, getattr(one, "buffer", None))}
-    objects = gc.get_objects()
-    kinds = {id(type(each)): type(each) for each in objects}
-    suspects = {key for key, kind in kinds.items() if hasattr(kind, "__del__")}
-    suspects -= set(map(id, _HARMLESS))
-    return any(
-        id(type(each)) in suspects and id(each) not in standard and not _is_idle(each)
-        for each in objects
-    )
-
-
-def _is_idle(each: object) -> bool:
-    """Whether it is a generator that has ended, or a text file that cannot be written."""
-    if type(each) is types.GeneratorType:
-        return each.gi_frame is None
-    return type(each) is io.TextIOWrapper and type(each.buffer) is io.BufferedReader
-
-
 def _runtime_started() -> str | None:
     for hazard in fork_hazards():
         verb = "was" if hazard.certain else "may have been"
@@ -194,28 +166,56 @@ def _runtime_started() -> str | None:
     return None
 
 
-def _threads_started() -> str | None:
-    """Why a worker would miss some thread of this process, which a fork does not copy."""
+def _threads_started(known: set[str], *, is_shared: bool) -> str | None:
+    """Why a worker would miss some new thread of this process, which a fork does not copy."""
     names = [each.name for each in threading.enumerate() if each is not threading.main_thread()]
     if names or _thread._count():
         return f"it started a thread ({', '.join(names) or 'unnamed'}), which a worker would lack"
-    if owner := thread_pool_owner():
-        return f"it started {owner}'s threads, and a worker would wait for them"
-    if openmp.would_hang(Process()):  # Only a libgomp from before GCC 9 cannot release them.
-        return "it started OpenMP's threads, and a worker would wait for them"
+    if known.issuperset(_native_threads()):
+        return None
+    if reason := obstacle():
+        return f"{reason}, and a worker would wait for them"
+    _try_a_fork(os._exit)  # That ends the threads of OpenBLAS and OpenMP, which start new ones.
+    deadline = time.monotonic() + _TIME_FOR_THREADS
+    while (new := _native_threads().keys() - known) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    if new and not is_shared:
+        name = _native_threads().get(min(new), "unnamed")
+        return f"it started a native thread ({name}), which a worker would lack"
+    if new and not _try_a_fork(_libc.exit):
+        return "it started native threads, and a worker would wait for them"
+    known |= new
     return None
 
 
-def _files_that_may_change(preload: list[str]) -> set[str]:
+def _native_threads() -> dict[str, str]:
+    """Their names, by their ids. jemalloc, which Arrow brings, does without its own in a child."""
+    found = {}
+    for path in Path("/proc/self/task").glob("*"):
+        with suppress(FileNotFoundError, ProcessLookupError):  # It has just ended.
+            found[path.name] = (path / "comm").read_text(errors="replace").strip()
+    return {key: name for key, name in found.items() if name != "jemalloc_bg_thd"}
+
+
+def _try_a_fork(end: Callable[[int], object]) -> bool:
+    """Whether a child gets through this way of ending."""
+    _flush()
+    if (child := os.fork()) == 0:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_TIME_FOR_A_TRIAL)
+        end(0)
+    return os.waitpid(child, 0)[1] == 0
+
+
+def _files_that_may_change(preload: Container[str]) -> set[str]:
     """The named modules, the program's own, and each package's first, which an upgrade rewrites."""
     process, paths = Process(), set()
     for name in list(sys.modules):
         path = process.flag(name, "__file__")
         if not isinstance(path, str) or not os.path.isabs(path) or name.startswith(f"{PACKAGE}."):
             continue
-        is_installed = "/site-packages/" in path or "/dist-packages/" in path
         is_first = not process.flag(name.rpartition(".")[0], "__file__")  # A namespace has none.
-        may_change = is_first if is_installed else not path.startswith(_STANDARD_LIBRARY)
+        may_change = is_first if is_in_a_package_folder(path) else not is_standard(path)
         if may_change or name in preload:
             paths.add(path)
     return paths
@@ -285,10 +285,15 @@ def _report(parent: socket.socket, number: int) -> None:
         parent.sendall(NUMBER.pack(number), socket.MSG_NOSIGNAL)
 
 
-def _send(requests: socket.socket, outcome: str, detail: object) -> None:
-    data = pickle.dumps((outcome, detail))
+def _send(parent: socket.socket, value: object) -> None:
+    data = pickle.dumps(value)
     with suppress(ConnectionError):
-        requests.sendall(NUMBER.pack(len(data)) + data, socket.MSG_NOSIGNAL)
+        parent.sendall(NUMBER.pack(len(data)) + data, socket.MSG_NOSIGNAL)
+
+
+def _described(error: BaseException) -> tuple[str, str]:
+    summary = f"{type(error).__name__}: {error}"
+    return summary[:_LONGEST_REPORT], traceback.format_exc()[-_LONGEST_REPORT:]
 
 
 def _end_if(requests: socket.socket, unfit: str | None) -> None:
@@ -312,13 +317,13 @@ def _end(requests: socket.socket, outcome: str, detail: object) -> NoReturn:
         _finalizers._exitfunc()  # These remove the modules' temporary files,
         util._run_finalizers()  # type: ignore[attr-defined]  # and these their semaphores.
         _flush()
-        _send(requests, outcome, detail)
+        _send(requests, (outcome, detail))
     finally:
         os._exit(1)
 
 
 def _flush() -> None:
-    in_worker.flush_output()
+    flush_output()
     _libc.fflush(None)
 
 
@@ -332,22 +337,22 @@ def _point_at_nothing(*streams: int) -> None:
 # A worker, which becomes what a spawned child of the parent would be.
 
 
-def _hide_adoption(template: int, supervisor: int) -> None:
-    """Keep `os.getppid()` the same if the template is killed.
+def _report_as_parent(program: int, stand_ins: tuple[int, int]) -> None:
+    """Have `os.getppid()` give the process that started the worker, as it does under "spawn".
 
     A DataLoader's worker, like many others, quits when that changes, taking its parent for dead.
-    It still changes when the parent does die, since the supervisor dies too.
+    It still changes when the parent does die, since the template and supervisor die too.
     """
     real = os.getppid
 
     def getppid() -> int:
-        return template if (parent := real()) == supervisor else parent
+        return program if (parent := real()) in stand_ins else parent
 
     getppid.__module__, getppid.__qualname__ = "os", "getppid"  # so that it can be pickled
     os.getppid = getppid
 
 
-def _work(parent: socket.socket, variables_then: dict[str, str], was_terminal: bool) -> NoReturn:
+def _work(parent: socket.socket) -> NoReturn:
     descriptors = []
     try:
         while received := _receive_descriptors(parent):
@@ -355,47 +360,47 @@ def _work(parent: socket.socket, variables_then: dict[str, str], was_terminal: b
         sentinel = parent.detach()  # It stays open, for the parent to see when we end.
         os.set_inheritable(sentinel, False)
         inbox = open(sentinel, "rb", closefd=False)  # noqa: SIM115
-        variables, streams, traits, blocked, child_arguments = pickle.load(inbox)
+        note, streams, traits, blocked, child_arguments = pickle.load(inbox)
     except EOFError:  # The template turned out to be unfit, or the parent has gone.
         os._exit(1)
     for number in reversed(streams):
         os.dup2(descriptors[-1], number)
         os.close(descriptors.pop())
-    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.write_through:
-        is_a_modules_choice = sys.stdout.line_buffering and not was_terminal
-        sys.stdout.reconfigure(line_buffering=os.isatty(1) or is_a_modules_choice)
-    # Follow the parent's changes since the template began. What a preloaded module set stays.
-    for name in variables_then.keys() - variables.keys():
-        os.environ.pop(name, None)
-    os.environ.update(variables.items() - variables_then.items())
+    os.environ.update(note)
     for function, *arguments in traits:
         with suppress(OSError, ValueError):  # The parent has moved to another cpuset, say.
             function(*arguments)
-    _leave_the_template()
+    util._run_after_forkers()  # type: ignore[attr-defined]
+    _reseed()
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     tracker: Any = resource_tracker._resource_tracker
-    tracker._fd = tracker._pid = None
+    tracker._fd, tracker._pid = descriptors[0], None
     if child_arguments:
         os.setsid()
-        sys.argv[1:] = [*child_arguments, *map(str, descriptors)]
+        sys.argv[1:] = [*child_arguments, *map(str, descriptors[1:])]
         child_main()
         sys.exit(0)
     forkserver._forkserver._inherited_fds = descriptors  # type: ignore[attr-defined]
-    tracker._fd = descriptors[0]
     with inbox, importing_main():
-        sending.prepare(pickle.load(inbox))
+        basics, main, modules, is_watched = pickle.load(inbox)
+        spawn.prepare(basics)
+        with socket.socket(fileno=descriptors.pop()) as report:
+            for name in modules:
+                try:
+                    import_as_worker(name, main)
+                except BaseException as error:
+                    if not is_watched:
+                        raise
+                    _send(report, (name, *_described(error)))
+                    sys.exit(1)
+            _send(report, None)
+        import_as_worker("__main__", main)
         process = pickle.load(inbox)
     sys.exit(process._bootstrap(sentinel))
 
 
-def _leave_the_template() -> None:
-    # A preloaded C++ library's destructors would wait for threads that only the template has. Exit
-    # handlers run newest first, so these two end the process just before those would run.
-    if hasattr(_libc, "on_exit"):  # musl has none.
-        _libc.on_exit(_libc._exit, None)
-        _libc.__cxa_atexit(_libc.fflush, None, None)
-    util._run_after_forkers()  # type: ignore[attr-defined]
-    # Every worker would draw the same numbers. Python's `random` reseeds itself.
+def _reseed() -> None:
+    """Every worker would draw the same numbers. Python's `random` reseeds itself."""
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if generator := getattr(sys.modules.get("torch"), "default_generator", None):

@@ -245,15 +245,6 @@ def worker_env(
     return {**masks, **ranks.virtual_variables(true_env, per_worker), **mark}
 
 
-def pinned_env(rank: int, *, backend: str | None = None, per_worker: int = 1) -> dict[str, str]:
-    """`worker_env`, with the mark that makes the worker's own `pin()` change nothing."""
-    masks = worker_env(rank, backend=backend, per_worker=per_worker)
-    if not masks or (name := backend_to_pin(backend)) is None:
-        return {}
-    true_env = ranks.with_true_rank(os.environ)
-    return {**masks, **mark_variable(name, int(rank), masks, int(per_worker), true_env)}
-
-
 def pinned_envs(
     workers: int | None, backend: str | None, per_worker: int, share: bool
 ) -> list[dict[str, str]]:

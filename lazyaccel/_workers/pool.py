@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import subprocess
 import sys
 import threading
 import weakref
@@ -13,7 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from multiprocessing import spawn
+from multiprocessing import resource_tracker, spawn
 from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar
 
@@ -22,13 +23,12 @@ from .._detect import device_count
 from .._errors import LazyAccelError
 from .._host.memory import available_memory
 from . import in_worker
-from .context import can_have_template, module_names
+from .context import Names, can_have_template, module_names
 from .in_worker import HEAVY, LIGHT, MESSAGE_LIMIT, RETURNED, decode, encode, run_chunk
-from .launch import backend_to_pin, checked_integer, pinned_env
-from .sending import PreloadError, WorkerTraceback, is_importing_main, preparation
+from .launch import backend_to_pin, checked_integer, pinned_envs
+from .sending import PreloadError, WorkerTraceback, current_settings, is_importing_main
 
 _KILLED = -9  # by SIGKILL
-_TIME_TO_EXIT = 10.0  # seconds for a worker's exit handlers, after which it is killed
 _TIME_TO_ABORT = 2.0  # seconds
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -44,10 +44,10 @@ class Pool(Executor):
     """Like ProcessPoolExecutor with "spawn", but a worker's death fails only its own job.
 
     `pin=True` gives each worker `per_worker` devices of `backend` to itself, and by default
-    starts as many workers as that allows. `memory_limit` is the bytes that the jobs given to
-    `submit_heavy` may need together; by default, what the machine and its cgroup have free now.
-    With `preload`, workers start in milliseconds, from a template like `get_context`'s that
-    lasts as long as the pool.
+    starts as many workers as that allows. With `share`, there may be more. `memory_limit` is the
+    bytes that the jobs given to `submit_heavy` may need together; by default, what the machine and
+    its cgroup have free now. With `preload` or `import_once`, workers start in milliseconds, from
+    a template like `get_context`'s that lasts as long as the pool.
 
     Example:
         >>> with lazyaccel.Pool(pin=True, preload=["torch"]) as pool:
@@ -64,16 +64,20 @@ class Pool(Executor):
         pin: bool = False,
         backend: str | None = None,
         per_worker: int = 1,
+        share: bool = False,
         preload: Iterable[str] = (),
+        import_once: Iterable[str] = (),
     ) -> None:
         if max_workers is not None:
             max_workers = checked_integer("max_workers", max_workers, least=1)
         if initializer is not None and not callable(initializer):
             raise TypeError(f"initializer must be callable, not {initializer!r}")
-        if not pin and (backend is not None or per_worker != 1):
-            raise ValueError("backend and per_worker choose the devices to pin: add pin=True")
+        if not pin and (backend is not None or per_worker != 1 or share):
+            raise ValueError("backend, per_worker and share say how to pin devices: add pin=True")
         if pin and not is_importing_main():  # A worker's copy of a global pool is never used.
-            pinnings = _pinnings(max_workers, backend, per_worker)
+            backend = backend_to_pin(backend)
+            pinnings = pinned_envs(max_workers, backend, per_worker, share)
+            pinnings = pinnings or [{}] * (max_workers or device_count(backend) or _cpu_count())
         else:
             pinnings = [{}] * (max_workers or _cpu_count())
         self._memory_limit = (
@@ -81,7 +85,8 @@ class Pool(Executor):
             if memory_limit is None
             else _size("memory_limit", memory_limit, least=1)
         )
-        make_recipe = partial(Recipe, module_names(preload), initializer, tuple(initargs))
+        modules = module_names("preload", preload), module_names("import_once", import_once)
+        make_recipe = partial(Recipe, *modules, initializer, tuple(initargs))
         self._crew = _Crew(pinnings, make_recipe, self._memory_limit or 0)
         weakref.finalize(self, self._crew.shut_down, wait=False)
 
@@ -221,20 +226,6 @@ class _Crew:
         self._jobs.drop_waiting(error)
 
 
-def _pinnings(workers: int | None, backend: str | None, per_worker: int) -> list[dict[str, str]]:
-    backend = backend_to_pin(backend)
-    if not pinned_env(0, backend=backend, per_worker=per_worker):  # no device, or no mask
-        return [{}] * (workers or device_count(backend) or _cpu_count())
-    places = device_count(backend) // per_worker
-    if workers is not None and workers > places:
-        raise LazyAccelError(
-            f"cannot pin {workers} workers with {per_worker} each: the visible devices are "
-            f"enough for {places}. Lower max_workers, or leave it out."
-        )
-    ranks = range(workers or places)
-    return [pinned_env(rank, backend=backend, per_worker=per_worker) for rank in ranks]
-
-
 def _cpu_count() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
@@ -275,34 +266,47 @@ class Recipe:
 
     def __init__(
         self,
-        preload: tuple[str, ...],
+        preload: Names,
+        import_once: Names,
         initializer: Callable[..., object] | None,
         args: tuple[Any, ...],
     ) -> None:
-        self._variables = dict(os.environ)
-        settings = preparation("PoolWorker")
+        self._variables, self._settings = dict(os.environ), current_settings("PoolWorker")
         self.template: Any = None
-        if sys.platform == "linux" and preload and can_have_template():
+        if sys.platform == "linux" and (preload or import_once) and can_have_template():
+            from .preloading import Plan
             from .template import Template
 
-            self.template = Template(preload, own_session=True, settings=settings)
-        self._prepare = _call(None, settings)
+            self.template = Template(Plan(preload, import_once), own_session=True)
         self._pickle = initializer and partial(_call, in_worker.initialize, initializer, args)
         # The first is made now, so that what cannot be pickled fails the first submit().
         self._unused = [self._pickle()] if self._pickle else []
 
     def start(self, pinning: dict[str, str]) -> Child:
-        target = f"{in_worker.__name__}:serve"
+        target, variables = f"{in_worker.__name__}:serve", {**self._variables, **pinning}
         if self.template:
-            child: Child = self.template.start_child(target, self._variables, pinning)
+            child: Child = self.template.start_child(target, self._settings, variables)
             return child
-        env = {**dict.fromkeys(os.environ), **self._variables, **pinning}
-        python = os.fsdecode(spawn.get_executable() or "")
-        return Child(target, env=env, python=python, stdout=None, stderr=None)
+        # Windows has no resource tracker, and in a frozen application it would be the application.
+        has_tracker = os.name == "posix" and not getattr(sys, "frozen", False)
+        tracker = resource_tracker.getfd() if has_tracker else None
+        return Child(
+            target,
+            has_tracker,
+            env={**dict.fromkeys(os.environ), **variables},
+            python=os.fsdecode(spawn.get_executable() or ""),
+            stdin=subprocess.DEVNULL if tracker is None else tracker,
+            stdout=None,
+            stderr=None,
+        )
 
     def steps(self) -> Iterator[tuple[str, Callable[[], bytes]]]:
         """What a new worker does first: a name for errors, and a function that makes the call."""
-        yield "importing the main script", lambda: self._prepare
+        basics, main = self._settings.for_a_fork() if self.template else self._settings
+        yield "taking the parent's path and folder", partial(_call, spawn.prepare, basics)
+        for name in [*(self.template.plan.for_workers if self.template else ()), "__main__"]:
+            step = "importing the main script" if name == "__main__" else f"importing {name!r}"
+            yield step, partial(_call, None, name, main)
         if self._pickle:
             yield "the initializer", self._initialization
 
@@ -339,7 +343,7 @@ class Worker(threading.Thread):
             if self._child is not None:
                 with suppress(ChildError):
                     self._child.send(b"")
-                self._child.wait(_TIME_TO_EXIT)
+                self._child.let_finish()
         finally:
             self._discard_child()
             self._retire()

@@ -15,7 +15,7 @@ from importlib import import_module
 from multiprocessing import spawn
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._errors import LazyAccelError
 from .._host.forks import no_fork
@@ -23,21 +23,30 @@ from .._host.forks import no_fork
 NUMBER = struct.Struct("q")  # a pid, an exit code or a length
 MOST_DESCRIPTORS = 250  # in one message on a socket
 
-#: In a template and its workers: what preloaded modules added at each end of `sys.path`.
-path_ahead: list[str] = []
-path_behind: list[str] = []
+#: What the main script defines under its guard, which a worker's copy of it lacks.
+guarded_names: set[str] = set()
 
 
 class PreloadError(LazyAccelError):
-    """A template could not be made, and trying again would not help."""
+    """A module could not be preloaded, and trying again would not help."""
 
 
 class WorkerTraceback(Exception):
     """The `__cause__` of an exception from another process: its traceback there, as text."""
 
 
-def preparation(name: str) -> dict[str, Any]:
-    """What `spawn.prepare` needs to give a worker this process's path, folder and main script."""
+class Settings(NamedTuple):
+    """The two halves of what `spawn.prepare` takes."""
+
+    basics: dict[str, Any]  # the parent's path, folder, arguments and key
+    main: dict[str, str]  # where its main script is
+
+    def for_a_fork(self) -> "Settings":
+        """A template has the parent's path already, with whatever its modules have added."""
+        return Settings({k: v for k, v in self.basics.items() if k != "sys_path"}, self.main)
+
+
+def current_settings(name: str) -> Settings:
     with no_fork:
         chosen = multiprocessing.get_start_method(allow_none=True)
         data = spawn.get_preparation_data(name)
@@ -45,20 +54,21 @@ def preparation(name: str) -> dict[str, Any]:
             multiprocessing.set_start_method(None, force=True)
             data.pop("start_method", None)
     data["authkey"] = bytes(data["authkey"])  # Its own class refuses to be pickled.
-    if not (script := _main_script()):
-        data.pop("init_main_from_path", None)
-    elif not hasattr(sys.modules["__main__"], "__file__") and "init_main_from_name" not in data:
-        data["init_main_from_path"] = os.path.normpath(script)
-    return data
+    data.pop("init_main_from_path", None)
+    if module := data.pop("init_main_from_name", None):
+        return Settings(data, {"init_main_from_name": module})
+    script = main_script()
+    path = os.path.join(data["orig_dir"] or "", script or "")
+    return Settings(data, {"init_main_from_path": os.path.normpath(path)} if script else {})
 
 
-def prepare(data: dict[str, Any]) -> None:
-    """Take on the parent's path and folder, and import its main script, as "spawn" does."""
-    if path := data.get("sys_path"):
-        path[:0] = [entry for entry in path_ahead if entry not in path]
-        path += [entry for entry in path_behind if entry not in path]
+def import_as_worker(module: str, main: dict[str, str]) -> None:
+    """Import a module, or for "__main__" the parent's script, as "spawn" does."""
     with importing_main():
-        spawn.prepare(data)
+        if module == "__main__":
+            spawn.prepare(main)
+        else:
+            import_module(module)
 
 
 @contextmanager
@@ -74,6 +84,18 @@ def importing_main() -> Iterator[None]:
 
 def is_importing_main() -> bool:
     return getattr(multiprocessing.current_process(), "_inheriting", False)
+
+
+def main_script() -> str | None:
+    """The file that a worker runs again. A prompt has none, and a package's is never run again."""
+    main = sys.modules["__main__"]
+    if f".{getattr(getattr(main, '__spec__', None), 'name', '')}".endswith(".__main__"):
+        return None
+    # Python removes __file__ after the script's last line, while its jobs may still be waiting.
+    loader = None if hasattr(sys, "ps1") else getattr(main, "__loader__", None)
+    path = getattr(main, "__file__", None) or getattr(loader, "path", "<stdin>")
+    # From Python 3.13, the prompt is itself a module.
+    return None if path.endswith("<stdin>") or f"{os.sep}_pyrepl{os.sep}" in path else str(path)
 
 
 def set_ignored(number: int, is_ignored: bool) -> None:
@@ -99,43 +121,47 @@ def pickled(value: object, *, prefix: bytes = b"") -> bytes:
     """
     file = io.BytesIO()
     file.write(prefix)
-    _pickler(file).dump(value)
+    kind = ForkingPickler if main_script() else by_value_pickler()
+    kind(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()  # This is no copy.
 
 
-def _pickler(file: io.BytesIO) -> pickle.Pickler:
-    if _main_script():
-        return ForkingPickler(file, pickle.HIGHEST_PROTOCOL)
-    return (_by_value() or _ImportableOnly)(file, pickle.HIGHEST_PROTOCOL)
-
-
 @cache
-def _by_value() -> type[pickle.Pickler] | None:
-    """What a notebook or a prompt defines cannot be imported, so it must travel whole."""
+def by_value_pickler() -> Any:
+    """A ForkingPickler that sends whole the functions and classes that a worker cannot import."""
     try:
         base = import_module("cloudpickle").CloudPickler
     except ImportError:
-        return None
-    reducers = ChainMap(ForkingPickler._extra_reducers, base.dispatch_table)  # type: ignore[attr-defined]
-    return type("Pickler", (base,), {"dispatch_table": reducers})
+        return _ImportableOnly
+
+    class ByValue(base):  # type: ignore[misc, valid-type]
+        dispatch_table = ChainMap(ForkingPickler._extra_reducers, base.dispatch_table)  # type: ignore[attr-defined]
+
+        def reducer_override(self, value: object) -> Any:
+            # cloudpickle would copy all of the script's, and each copy has globals of its own.
+            return NotImplemented if _is_in_the_script(value) else super().reducer_override(value)
+
+    return ByValue
 
 
 class _ImportableOnly(ForkingPickler):
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, FunctionType | type) and value.__module__ == "__main__":
-            _by_value.cache_clear()  # A notebook can follow this advice without a restart.
-            raise LazyAccelError(
-                f"a worker cannot import {value.__qualname__}, because it was defined in a "
-                "notebook or at a prompt. Install cloudpickle, or move it to a module and import "
-                "it from there."
-            )
-        return NotImplemented
+        if not isinstance(value, FunctionType | type) or _is_in_the_script(value):
+            return NotImplemented
+        if value.__module__ != "__main__" and "<" not in value.__qualname__:
+            return NotImplemented
+        by_value_pickler.cache_clear()  # A notebook can follow this advice without a restart.
+        raise LazyAccelError(
+            f"a worker cannot import {value.__qualname__}. Install cloudpickle, or define it at "
+            "the top level of a module and import it from there."
+        )
 
 
-def _main_script() -> str | None:
-    main = sys.modules["__main__"]
-    # Python removes __file__ after the script's last line, while its jobs may still be waiting.
-    loader = None if hasattr(sys, "ps1") else getattr(main, "__loader__", None)
-    path = getattr(main, "__file__", None) or getattr(loader, "path", "<stdin>")
-    # From Python 3.13, the prompt is itself a module.
-    return None if path.endswith("<stdin>") or f"{os.sep}_pyrepl{os.sep}" in path else str(path)
+def _is_in_the_script(value: object) -> bool:
+    """Whether it is a function or class that a worker has once it has run the main script."""
+    if not isinstance(value, FunctionType | type) or value.__module__ != "__main__":
+        return False
+    found: object = sys.modules["__main__"]
+    for name in (names := value.__qualname__.split(".")):
+        found = getattr(found, name, None)
+    return found is value and names[0] not in guarded_names and bool(main_script())

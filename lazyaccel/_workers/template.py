@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
 import resource
 import signal
 import socket
@@ -21,7 +22,7 @@ import warnings
 from array import array
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from multiprocessing import connection, spawn, util
+from multiprocessing import connection, resource_tracker, spawn, util
 from typing import Any, NoReturn
 
 assert sys.platform == "linux"
@@ -29,13 +30,15 @@ assert sys.platform == "linux"
 from .._child import Child, ChildError, describe_exit
 from .._errors import LazyAccelError
 from .._host.forks import after_fork, no_fork
+from .launch import PINNED_VARIABLE
+from .preloading import Plan
 from .sending import (
     MOST_DESCRIPTORS,
     NUMBER,
     PreloadError,
+    Settings,
     WorkerTraceback,
     file_stamp,
-    preparation,
     set_ignored,
 )
 
@@ -45,44 +48,85 @@ _REPORT_LIMIT = 1024  # bytes
 _UNKNOWN_EXIT_CODE = 255  # as in the standard forkserver
 _LIMITS = {getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
 _SIGNALS = set(range(1, signal.NSIG)) - {signal.SIGPIPE, signal.SIGXFSZ}  # Python ignores those.
-# The beginnings of the variables that Python, libc and the math libraries read only at their start.
-_READ_ONCE = (
-    *("PYTHON", "LD_", "LC_", "LANG", "TZ", "TMPDIR", "MALLOC_", "GLIBC_"),
-    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_"),
-)
+_NAMESPACES = [f"/proc/self/ns/{kind}" for kind in ("mnt", "net", "ipc", "uts", "user")]
+_MASK = re.compile("VISIBLE|AFFINITY_MASK|DEVICE_SELECTOR")
 
-_shared: dict[tuple[str, ...], Template] = {}
+_shared: dict[object, Template] = {}
 after_fork(_shared.clear)  # They are the parent's.
 
 
-def shared_template(preload: tuple[str, ...]) -> Template:
-    """The one that contexts use. Its workers are in our process group, as spawned ones are."""
-    return _shared.setdefault(preload, Template(preload, own_session=False))
+def shared_template(preload: Sequence[str], import_once: Sequence[str]) -> Template:
+    key = preload, import_once
+    return _shared.get(key) or _shared.setdefault(key, Template(Plan(*key)))
 
 
 class Template:
-    """Keeps a template process running that is clean and up to date, from the first fork on."""
+    """Keeps a template process running for each mask, clean and up to date, from its first fork."""
 
-    def __init__(
-        self, preload: tuple[str, ...], *, own_session: bool, settings: dict[str, Any] | None = None
-    ) -> None:
-        """`settings` are a `preparation()`. Without them, each process takes those of its start."""
-        self._modules, self._own_session, self._settings = list(preload), own_session, settings
-        self._server: _Server | None = None
-        self._lock = threading.RLock()  # A signal handler may start a worker too.
-        self._is_killed = False
+    def __init__(self, plan: Plan, *, own_session: bool = False, warns: bool = True) -> None:
+        """Without its own session, its workers are in our process group, as spawned ones are."""
+        self.plan, self._own_session, self._warns = plan, own_session, warns
+        self._servers: dict[object, _Server] = {}  # by their masks
+        self._locks: dict[object, threading.RLock] = {}  # A signal handler may start a worker too.
+        self._is_killed = self._has_worked = False
 
-    def fork(self, variables: Mapping[str, str]) -> Forked:
-        """A new worker, which waits for `begin()`. A new template gets these variables."""
+    def start_process(self, settings: Settings, process: bytes, descriptors: list[int]) -> Forked:
+        """A worker that runs a pickled Process.
+
+        The first is watched until it has imported the program's own modules. If they raised
+        unseen, a multiprocessing.Pool would replace its workers without end.
+        """
+        modules, variables = self.plan.for_workers, dict(os.environ)
+        worker = self._fork(settings, variables)
+        with no_fork:
+            ours, theirs = _socket_pair()
+        is_watched = bool(modules) and not self._has_worked
+        work = pickle.dumps((*settings.for_a_fork(), modules, is_watched)), process
+        with ours:
+            try:
+                with theirs:
+                    worker.begin(variables, (0, 1, 2), [*descriptors, theirs.fileno()], work)
+                failure = is_watched and _receive_value(ours)
+            except EOFError:  # It has died, as its exit code will say.
+                return worker
+            except BaseException:
+                worker.kill()
+                raise
+        if failure:
+            worker.wait(_TIME_TO_EXIT)  # for its exit handlers
+            worker.kill()
+            _raise(*failure)
+        self._has_worked = True
+        return worker
+
+    def start_child(self, target: str, settings: Settings, variables: Mapping[str, str]) -> Child:
+        """A Child that is forked, and shares our output and resource tracker."""
+        return _ForkedChild(self._fork(settings, variables), target, env=_instead(variables))
+
+    def kill(self) -> None:
+        """From any thread: stop each preload, and start no other."""
+        self._is_killed = True
+        for server in list(self._servers.values()):
+            server.supervisor.kill()
+
+    def close(self) -> None:
+        """End the processes, once their workers have ended."""
+        while self._servers:
+            self._servers.popitem()[1].close()
+
+    def _fork(self, settings: Settings, variables: Mapping[str, str]) -> Forked:
+        """A new worker, which waits for `begin()`."""
         left_out: dict[str, list[str]] = {}  # by the reason
         deaths = 0
         while True:
             try:
-                worker = Forked(self._ready_server(variables))
+                worker = Forked(self._ready_server(settings, variables))
                 break
             except _UnfitError as error:
-                self._modules = [name for name in self._modules if name not in error.modules]
-                left_out.setdefault(error.reason, []).extend(error.modules)
+                for name in error.modules:
+                    # Of threads that find this at the same time, one reports it.
+                    if self.plan.held.pop(name, None) is not None and error.reason:
+                        left_out.setdefault(error.reason, []).append(name)
             except _DiedError as error:
                 deaths += 1
                 if deaths == _MOST_DEATHS and error.module:
@@ -92,7 +136,7 @@ class Template:
                         f"cannot start a worker: its template ended {deaths} times in a row "
                         f"instead of forking ({error}). Memory or processes may have run out."
                     ) from None
-        if left_out:
+        if left_out and self._warns:
             lines = [f"  {', '.join(names)}: {reason}" for reason, names in left_out.items()]
             warnings.warn(
                 "some modules cannot be preloaded, so each worker that needs them imports them "
@@ -102,34 +146,19 @@ class Template:
             )
         return worker
 
-    def start_child(
-        self, target: str, variables: Mapping[str, str], pinning: Mapping[str, str]
-    ) -> Child:
-        """A Child that is forked, and shares our output."""
-        return _ForkedChild(self.fork(variables), target, _instead({**variables, **pinning}))
-
-    def kill(self) -> None:
-        """From any thread: stop a preload, and start no other."""
-        self._is_killed = True
-        if server := self._server:
-            server.supervisor.kill()
-
-    def close(self) -> None:
-        """End the process, once its workers have ended."""
-        server, self._server = self._server, None
-        if server:
-            server.close()
-
-    def _ready_server(self, variables: Mapping[str, str]) -> _Server:
-        with self._lock:
-            server = self._server
-            if server is None or not server.is_current(variables):
+    def _ready_server(self, settings: Settings, variables: Mapping[str, str]) -> _Server:
+        masks = frozenset(item for item in variables.items() if _MASK.search(item[0]))
+        origin = _origin(settings, variables)
+        with self._locks.setdefault(masks, threading.RLock()):
+            server = self._servers.get(masks)
+            if server is None or server.origin != origin or not server.is_current():
                 # The old one ends with its last worker, when nothing refers to it any more.
-                server = self._server = _Server(self._modules, variables, self._own_session)
+                server = _Server(self.plan, origin, variables, self._own_session)
+                self._servers[masks] = server
                 try:
                     if self._is_killed:
                         raise LazyAccelError("the worker was stopped by Ctrl-C.")
-                    server.preload(self._settings or preparation("Template"))
+                    server.preload(settings)
                 except BaseException:
                     server.supervisor.kill()
                     server.close()
@@ -138,9 +167,9 @@ class Template:
 
 
 class _UnfitError(Exception):
-    """These modules left the template unfit to fork from."""
+    """The template must do without these modules. The user is told the reason, if there is one."""
 
-    def __init__(self, modules: list[str], reason: str) -> None:
+    def __init__(self, modules: list[str], reason: str | None) -> None:
         self.modules, self.reason = modules, reason
 
 
@@ -155,9 +184,11 @@ class _DiedError(Exception):
 class _Server:
     """One template process, and its supervisor. It lasts as long as any of its workers does."""
 
-    def __init__(self, modules: list[str], variables: Mapping[str, str], own_session: bool) -> None:
-        self.traits = _traits()
-        self._modules, self._origin = modules, _origin(variables)
+    def __init__(
+        self, plan: Plan, origin: object, variables: Mapping[str, str], own_session: bool
+    ) -> None:
+        self.origin, self.traits = origin, _traits()
+        self._plan, self._modules = plan, plan.held.copy()
         self._stamps: dict[str, object] | None = None  # of the modules' files, while it is ready
         self._exit_codes: dict[int, int] = {}
         self._lock = threading.RLock()
@@ -182,20 +213,20 @@ class _Server:
         held = (self.supervisor, self.requests, self._exit_codes)
         self.close = util.Finalize(self, _end_server, held, exitpriority=-1)
 
-    def preload(self, settings: dict[str, Any]) -> None:
+    def preload(self, settings: Settings) -> None:
         """Wait until the template has imported the modules."""
         with suppress(ChildError):  # Its death shows below.
-            self.supervisor.send(pickle.dumps((settings, self._modules)))
+            self.supervisor.send(pickle.dumps((*settings, self._modules, self._plan.import_once)))
         self._answer(None)
         for name in self._modules:
             self._answer(name)
         self._stamps = self._answer(None)
 
-    def is_current(self, variables: Mapping[str, str]) -> bool:
-        """Whether a fork of it would be what a fresh Python would be now."""
+    def is_current(self) -> bool:
+        """Whether it is ready, and its modules' files are as they were."""
         stamps = self._stamps
         # An exit handler may start a worker after multiprocessing has closed this.
-        if stamps is None or not self.close.still_active() or self._origin != _origin(variables):
+        if stamps is None or not self.close.still_active():
             return False
         return all(file_stamp(path) == stamp for path, stamp in stamps.items())
 
@@ -216,20 +247,24 @@ class _Server:
 
     def _answer(self, module: str | None) -> Any:
         try:
-            (size,) = NUMBER.unpack(_receive(self.requests, NUMBER.size))
-            outcome, detail = pickle.loads(_receive(self.requests, size))
+            outcome, detail = _receive_value(self.requests)
         except EOFError:
             code = self.exit_code(0)
             raise _DiedError("ended" if code is None else describe_exit(code), module) from None
-        aim = f"preload {module!r}" if module else "start the workers' template"
+        if outcome == "raised" and module and module not in self._plan.named:
+            raise _UnfitError([module], None)  # Whoever imports it may expect that.
         if outcome == "raised":
-            summary, traceback = detail
-            raise PreloadError(f"cannot {aim}: {summary}") from WorkerTraceback(f"\n{traceback}")
+            _raise(module, *detail)
         if outcome == "began unfit" or (outcome == "unfit" and not self._modules):
-            raise PreloadError(f"cannot {aim}: before anything was preloaded, {detail}")
+            raise PreloadError(f"cannot start a worker: before anything was preloaded, {detail}")
         if outcome == "unfit":
-            raise _UnfitError([module] if module else self._modules, detail)
+            raise _UnfitError([module] if module else list(self._modules), detail)
         return detail
+
+
+def _raise(module: str | None, summary: str, traceback: str) -> NoReturn:
+    aim = f"preload {module!r}" if module else "start the workers' template"
+    raise PreloadError(f"cannot {aim}: {summary}") from WorkerTraceback(f"\n{traceback}")
 
 
 def _end_server(supervisor: Child, requests: socket.socket, exit_codes: dict[int, int]) -> None:
@@ -265,8 +300,7 @@ class Forked:
         variables: Mapping[str, str],
         streams: Sequence[int],
         descriptors: Sequence[int],
-        *,
-        message: bytes = b"",
+        work: Sequence[bytes] = (),
         child_arguments: Sequence[str] = (),
     ) -> None:
         """Have it take our state, and then run a pickled Process or a Child's target."""
@@ -274,13 +308,13 @@ class Forked:
         streams = list(filter(_is_stream, streams))
         blocked = list(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, ())))
         changed = _traits() - self._server.traits
-        state = pickle.dumps((variables, streams, changed, blocked, child_arguments))
+        mark = variables.get(PINNED_VARIABLE)
+        note = {PINNED_VARIABLE: mark} if mark else {}
+        state = pickle.dumps((note, streams, changed, blocked, child_arguments))
         with suppress(ConnectionError):  # It has died already, as its exit code will say.
             _send_descriptors(self._socket, [*descriptors, *streams])
-            self._socket.sendall(b"!", socket.MSG_NOSIGNAL)  # no more descriptors
-            self._socket.sendall(state, socket.MSG_NOSIGNAL)
-            if message:
-                self._socket.sendall(message, socket.MSG_NOSIGNAL)
+            for data in filter(None, (b"!", state, *work)):  # "!" ends the descriptors.
+                self._socket.sendall(data, socket.MSG_NOSIGNAL)
 
     def poll(self) -> int | None:
         return self.wait(0)
@@ -327,18 +361,21 @@ class _ForkedChild(Child):
     def _launch(
         self, target: str, argument: str, ends: Sequence[int], env: dict[str, str], **_: Any
     ) -> Any:
-        self._worker.begin(env, (1, 2), ends, child_arguments=(target, argument))
+        descriptors: Any = [resource_tracker.getfd(), *ends]
+        self._worker.begin(env, (1, 2), descriptors, child_arguments=(target, argument))
         return self._worker
 
 
-def _origin(variables: Mapping[str, str]) -> object:
-    """What a process is given at its start and cannot take on later. A change needs a new one."""
+def _origin(settings: Settings, variables: Mapping[str, str]) -> object:
+    """What a process cannot take on later, or an import may have read. A change needs a new one."""
     status = _status()
     return (
-        spawn.get_executable(),
-        {name: value for name, value in variables.items() if name.startswith(_READ_ONCE)},
-        (os.getresuid(), os.getresgid(), os.getgroups(), os.getsid(0)),
+        (spawn.get_executable(), settings.basics["sys_path"], settings.basics["dir"]),
+        # Workers that share a device differ only in the note of their rank, which each is given.
+        {name: name == PINNED_VARIABLE or value for name, value in variables.items()},
+        (os.getresuid(), os.getresgid(), os.getgroups(), os.getsid(0), os.isatty(1)),
         [status.get(name) for name in ("CapEff", "CapBnd", "NoNewPrivs", "Seccomp_filters")],
+        [_own_file("cgroup"), *map(os.path.realpath, _NAMESPACES)],
     )
 
 
@@ -361,12 +398,16 @@ def _traits() -> set[tuple[Any, ...]]:
 
 
 def _status() -> dict[str, str]:
-    try:
-        with open("/proc/self/status", "rb") as file:
-            lines = file.read().decode("latin-1").split("\n")
-    except (FileNotFoundError, PermissionError):
-        return {}
+    lines = _own_file("status").split("\n")
     return {name: value for name, _, value in (line.partition(":\t") for line in lines)}
+
+
+def _own_file(name: str) -> str:
+    try:
+        with open(f"/proc/self/{name}", "rb") as file:
+            return file.read().decode("latin-1")
+    except (FileNotFoundError, PermissionError):
+        return ""
 
 
 def _instead(variables: Mapping[str, str]) -> dict[str, str | None]:
@@ -384,6 +425,11 @@ def _send_descriptors(target: socket.socket, descriptors: Sequence[int]) -> None
     for first in range(0, len(descriptors), MOST_DESCRIPTORS):
         batch = array("i", descriptors[first : first + MOST_DESCRIPTORS])
         target.sendmsg([b"+"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, batch)], socket.MSG_NOSIGNAL)
+
+
+def _receive_value(source: socket.socket) -> Any:
+    (size,) = NUMBER.unpack(_receive(source, NUMBER.size))
+    return pickle.loads(_receive(source, size))
 
 
 def _receive(source: socket.socket, size: int, flags: int = 0) -> bytes:

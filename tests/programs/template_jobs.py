@@ -22,11 +22,6 @@ def loaded(*names):
     return [name for name in names if name in sys.modules]
 
 
-def keep_a_queue():
-    keep_a_queue.kept = lazyaccel.get_context().Queue()
-    return keep_a_queue.kept._sem._semlock.name
-
-
 def call(connection, function, *arguments):
     connection.send(function(*arguments))
 

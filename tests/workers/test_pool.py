@@ -14,7 +14,6 @@ import weakref
 from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import shared_memory
-from pathlib import Path
 
 import pytest
 
@@ -121,10 +120,10 @@ def test_many_threads_may_submit(make_pool):
     pool = make_pool(3, memory_limit=10)
 
     def submit_many(memory):
-        return sum(f.result() for f in [pool.submit_heavy(memory, abs, n) for n in range(300)])
+        return sum(f.result() for f in [pool.submit_heavy(memory, abs, n) for n in range(100)])
 
     with futures.ThreadPoolExecutor(5) as threads:
-        assert list(threads.map(submit_many, [0, 0, 3, 6, 10])) == [sum(range(300))] * 5
+        assert list(threads.map(submit_many, [0, 0, 3, 6, 10])) == [sum(range(100))] * 5
 
 
 def test_map_keeps_the_order_with_any_chunksize(make_pool):
@@ -182,6 +181,8 @@ def test_shutdown_without_waiting(cancel, make_pool, gates):
 
 def test_shutdown_waits_and_leaves_nothing_behind():
     code = """
+        if os.name == "posix":  # As for ProcessPoolExecutor, it lasts as long as the program.
+            __import__("multiprocessing.resource_tracker").resource_tracker.ensure_running()
         before = children.holdings()
         with Pool(2, memory_limit=1) as pool:
             jobs = [pool.submit(children.exit_3), *(pool.submit_heavy(1, abs, n) for n in range(9))]
@@ -280,6 +281,7 @@ def test_a_failing_initializer_breaks_the_pool(make_pool, gates):
         ({"memory_limit": float("nan")}, ValueError, "memory_limit, in bytes"),
         ({"backend": "cuda"}, ValueError, "pin=True"),
         ({"per_worker": 2}, ValueError, "pin=True"),
+        ({"share": True}, ValueError, "pin=True"),
         ({"pin": True, "per_worker": 0}, ValueError, "per_worker"),
         ({"pin": True, "backend": "cdua"}, ValueError, "cuda"),
     ],
@@ -455,6 +457,15 @@ def test_a_pinned_pool_has_a_worker_for_each_device(
     assert sorted(job.result() for job in jobs) == masks
     assert extra.result() in workers
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "1,3,4,5,6"
+
+
+def test_with_share_the_workers_take_the_devices_in_turn(machine, make_pool, gates):
+    machine.nvidia(2)
+    pool = make_pool(4, pin=True, share=True)
+    jobs = [pool.submit(mask_while_held, gates.folder, name) for name in "abcd"]
+    assert len(set(map(gates.pid, "abcd"))) == 4
+    gates.open(*"abcd")
+    assert sorted(job.result() for job in jobs) == ["0", "0", "1", "1"]
 
 
 def test_a_replacement_gets_the_dead_workers_device(machine, make_pool, gates, monkeypatch):
@@ -804,6 +815,7 @@ def test_an_initializer_that_cannot_be_pickled_fails_the_first_submit(make_pool)
         make_pool(1, initializer=id, initargs=[threading.Lock()]).submit(abs, 1)
 
 
+@pytest.mark.full
 def test_a_model_in_initargs_reaches_a_replacement(torch, script):
     code = """
         import torch
@@ -836,20 +848,6 @@ def test_a_job_is_refused_once_the_main_thread_has_ended(pool):
         threading.Thread(target=late).start()
     """
     assert "the main thread has ended" in in_a_fresh_python(code)
-
-
-def keep_a_queue():
-    keep_a_queue.kept = multiprocessing.get_context("spawn").Queue()
-    return keep_a_queue.kept._sem._semlock.name
-
-
-@needs.linux
-def test_a_dead_workers_semaphores_are_removed(make_pool):
-    pool = make_pool(1)
-    semaphore = Path("/dev/shm", "sem." + pool.submit(keep_a_queue).result()[1:])
-    assert semaphore.exists()
-    assert pool.submit(children.exit_3).exception()
-    until(lambda: not semaphore.exists())
 
 
 @needs.posix

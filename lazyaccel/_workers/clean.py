@@ -1,0 +1,204 @@
+"""Gives an unedited program clean workers, by changing what multiprocessing starts.
+
+    the default method   a worker from a template that holds what the program has imported
+    "fork"               a real fork for as long as that is safe, and then the same
+    the other methods    as before
+
+This is imported along with multiprocessing, so the rest is imported when a worker is started.
+"""
+
+import ast
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from multiprocessing import context, reduction
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from .._defer import importing
+from .._errors import LazyAccelError
+from .._host import swallow
+from .._host.forks import after_fork
+
+# A script that has none of these words cannot tell that it is a worker's copy.
+_GUARD_WORDS = {"__main__", "__mp_main__", "parent_process", "current_process"}
+
+_templates: dict[int, Any] = {}  # The one in use, by how many modules the program had then.
+after_fork(_templates.clear)
+
+
+class CleanProcess(context.SpawnProcess):
+    _start_method = None  # type: ignore[assignment]
+
+    @staticmethod
+    def _Popen(process: Any) -> Any:
+        from .context import can_have_template, start
+        from .sending import current_settings
+
+        _check_the_script()
+        if not can_have_template():
+            return context.SpawnProcess._Popen(process)
+        _send_by_value()
+        settings = current_settings(process.name)
+        settings.basics.pop("start_method", None)  # The script may set it again in the worker.
+        return start(process, settings, _template(), _pickled_process)
+
+
+class CleanContext(context.SpawnContext):
+    Process = CleanProcess
+
+
+@cache
+def take_over(package: str) -> None:
+    """Change multiprocessing, or `multiprocess`, the copy of it that datasets uses."""
+    module = sys.modules[f"{package}.context"]
+    if package == "multiprocessing":
+        clean = CleanContext()
+    else:
+        clean = module._concrete_contexts["spawn"]
+        clean.Process._Popen = staticmethod(partial(_spawn_if_guarded, clean.Process._Popen))
+    module._default_context._default_context = clean
+    if forked := getattr(module, "ForkProcess", None):
+        forked._Popen = staticmethod(partial(_fork_if_safe, forked._Popen, clean.Process._Popen))
+        locks = f"{package}.synchronize"
+        importing.after_import(locks, lambda: _name_every_lock(sys.modules[locks].SemLock, clean))
+
+
+def _spawn_if_guarded(spawn: Callable[[object], object], process: object) -> object:
+    _check_the_script()
+    return spawn(process)
+
+
+def _fork_if_safe(fork: Any, start_clean: Any, process: object) -> object:
+    """Code that asks for a fork may count on inheriting, so it has one while one can work."""
+    from .._fork.policy import is_fork_safe
+
+    return fork(process) if is_fork_safe() else start_clean(process)
+
+
+def _name_every_lock(lock: Any, clean: object) -> None:
+    """A lock that was made for a fork has no name, so no other kind of worker could open it."""
+    initialize = lock.__init__
+    lock.__init__ = lambda *arguments, **options: initialize(*arguments, **options | {"ctx": clean})
+
+
+def _check_the_script() -> None:
+    from .sending import is_importing_main, main_script
+
+    script = main_script()
+    # Reading it first spares a worker from running all of it again, up to this same line.
+    if is_importing_main() or (script and not _has_a_guard(script)):
+        raise LazyAccelError(
+            f"each clean worker imports {script or sys.argv[0]}, and would start workers of its "
+            'own. Put the code that starts them under `if __name__ == "__main__":`.'
+        )
+
+
+@cache
+def _has_a_guard(script: str) -> bool:
+    """Also note what it defines under the guard."""
+    from .preloading import parse
+    from .sending import guarded_names
+
+    tree = parse(script)
+    for statement in tree.body:
+        if isinstance(statement, ast.If) and _mentions_a_guard(statement.test):
+            guarded_names.update(*map(_names_defined, statement.body))
+    return not tree.body or _mentions_a_guard(tree)
+
+
+def _mentions_a_guard(tree: ast.AST) -> bool:
+    values = (value for node in ast.walk(tree) for _, value in ast.iter_fields(node))
+    return any(isinstance(value, str) and value in _GUARD_WORDS for value in values)
+
+
+def _names_defined(node: ast.AST) -> list[str]:
+    """The global names that a statement defines or assigns."""
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return [node.name]
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        return [node.id]
+    return [name for child in ast.iter_child_nodes(node) for name in _names_defined(child)]
+
+
+def _template() -> Any:
+    """It is kept from epoch to epoch, unless the program has since doubled what it has imported."""
+    assert sys.platform == "linux"
+    from .preloading import Plan
+    from .template import Template
+
+    for size, template in list(_templates.items()):
+        if len(sys.modules) < 2 * size:
+            return template
+    plan = Plan(["__main__"])
+    plan.add_what_is_imported()
+    _templates.clear()
+    return _templates.setdefault(len(sys.modules), Template(plan, warns=False))
+
+
+@cache
+def _send_by_value() -> None:
+    """Let lambdas and local classes through queues and pipes too."""
+    from .sending import by_value_pickler
+
+    def dumps(value: object, protocol: int | None = None) -> memoryview:
+        file = io.BytesIO()
+        by_value_pickler()(file, protocol).dump(value)
+        return file.getbuffer()
+
+    by_value_pickler()  # so that the template holds cloudpickle
+    reduction.ForkingPickler.dumps = staticmethod(dumps)  # type: ignore[method-assign, assignment, unused-ignore]
+
+
+def _pickled_process(process: object) -> bytes:
+    from .sending import by_value_pickler
+
+    met: list[object] = []
+
+    class Pickler(by_value_pickler()):  # type: ignore[misc]
+        def reducer_override(self, value: object) -> Any:
+            met.append(value)
+            return super().reducer_override(value)
+
+    file = io.BytesIO()
+    try:
+        Pickler(file, pickle.HIGHEST_PROTOCOL).dump(_Arrival(process))
+    except (TypeError, ValueError, RuntimeError, AttributeError, pickle.PickleError) as error:
+        swallow(error)
+        raise LazyAccelError(
+            f"cannot send {_name_of_the_last(met)} to a clean worker: {error}. Have the worker "
+            "create it instead, such as on its first use."
+        ) from error
+    return file.getvalue()
+
+
+def _name_of_the_last(met: list[object]) -> str:
+    """Such as "Records.index.lock", found among the objects that were met before it."""
+    held, path = met[-1], ""
+    for owner in reversed(met):
+        if isinstance(owner, type | BaseProcess):
+            continue
+        if names := [
+            name for name, value in getattr(owner, "__dict__", {}).items() if value is held
+        ]:
+            held, path = owner, f".{names[0]}{path}"
+    kind = f"an object of type {type(met[-1]).__qualname__!r}"
+    return f"{type(held).__name__}{path}, {kind}," if path else kind
+
+
+class _Arrival:
+    """It unpickles as the Process, in a worker whose own workers and results are treated alike."""
+
+    def __init__(self, process: object) -> None:
+        self._process = process
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self._process,)
+
+
+def _arrive(process: object) -> object:
+    take_over("multiprocessing")
+    _send_by_value()
+    return process
