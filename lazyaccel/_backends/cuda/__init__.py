@@ -91,17 +91,14 @@ def _of_driver(found: _scan.Gpus, toolkit: str | None) -> str | None:
         is_new_enough = not (needed and any(gpu.integrated for gpu in found.devices))
     else:  # For a CUDA past the table, no kernel module is known to be new enough.
         is_new_enough = not needed or branch >= _scan.FIRST_BRANCH.get(needed, branch + 1)
-    is_own = _scan.has_own_library(found.driver_version)
-    if is_own and is_new_enough:
+    vouched = [major(each) or 0 for each in _scan.vouched_for(found)]
+    is_new_enough = is_new_enough or min(vouched, default=0) >= needed
+    if vouched and is_new_enough:
         return None
     from . import _libcuda
 
-    promised = [major(each) or 0 for each in _libcuda.forward_compatible(found)]
-    if not (is_own or promised) and (problem := _libcuda.unusable(found)):
-        return problem
-    if is_new_enough or min(promised, default=0) >= needed:
-        return None
-    return _libcuda.too_new(found, str(toolkit))
+    problem = None if vouched else _libcuda.unusable(found)
+    return problem or (None if is_new_enough else _libcuda.too_new(found, str(toolkit)))
 
 
 # Which compiled code runs on which GPU.

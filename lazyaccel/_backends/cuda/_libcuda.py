@@ -1,7 +1,6 @@
 """The libcuda that this process would use, and which builds it can run.
 
-Files can show that all is well. A "no" comes only from a child that has loaded the library, so it
-is the dynamic loader's own. The child does not call cuInit.
+A child loads it, so the answer is the dynamic loader's own. The child does not call cuInit.
 """
 
 from __future__ import annotations
@@ -9,10 +8,10 @@ from __future__ import annotations
 import os
 import sys
 
-from ..._host import files, swallow
+from ..._host import files
 from ..._host.cache import forget_answers, once
 from ..._records import Inventory, Record
-from ._scan import FIRST_BRANCH, JETSON_NODES, libraries, major
+from ._scan import FIRST_BRANCH, JETSON_NODES, compatibility, consumer_gpu, major
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:  # Importing typing would slow every question to a child.
@@ -24,10 +23,6 @@ _STEMS = ("libcuda.so", "nvcuda.dll")
 ANSWER = "lazyaccel._backends.cuda._libcuda:examine"  # a key in snapshots, not a module
 _LOADED_VARIABLE = "LAZYACCEL_LOADED_LIBCUDA"
 _STUB_LIBRARY = 34
-# {"format":1,"CUDA version":"13.2","driver":[535,570,580,590,595],"device":[1,2,7]}
-_NOTE = '{"format":1,"CUDA version":"'
-_TAIL = 64 << 10  # The note lies some 20 KB before the end of the file.
-_WITHOUT_FORWARD_COMPATIBILITY = ("GeForce", "TITAN")
 
 
 class Libcuda(Record):
@@ -67,21 +62,6 @@ def _find(loaded: str | None) -> Libcuda:
         return Libcuda(**{name: str(text) for name, text in fields.items()}, branches=branches)
     except (TypeError, ValueError, OverflowError):
         return Libcuda("unknown", "the child's answer makes no sense")
-
-
-def forward_compatible(inventory: Inventory) -> list[str]:
-    """The CUDA version of each libcuda that could be chosen, if files show that all would work."""
-
-    def works(library: Libcuda) -> bool:
-        is_vouched_for = library.branches or library.release == inventory.driver_version
-        return bool(library.release and is_vouched_for and not mismatch(library, inventory))
-
-    def look() -> list[str]:
-        choices = (list(map(_described, paths)) for paths in libraries())
-        found = next((each for each in choices if all(map(works, each))), [])
-        return [library.cuda_version for library in found]
-
-    return files.fact("cuda.forward_compatible", look) or []
 
 
 def unusable(inventory: Inventory) -> str | None:
@@ -125,7 +105,7 @@ def mismatch(library: Libcuda, inventory: Inventory) -> str | None:
         return None
     if _numbers(ours) < _numbers(kernel):
         return "it is older than the module"
-    if name := _consumer_gpu(inventory):
+    if name := consumer_gpu(inventory):
         return f"the {name} has no forward compatibility"
     if library.branches and major(kernel) not in library.branches:
         return f"it accepts only the branches {', '.join(map(str, library.branches))}"
@@ -136,12 +116,7 @@ def mismatch(library: Libcuda, inventory: Inventory) -> str | None:
 
 def is_forward_compatible(inventory: Inventory) -> bool:
     """Whether a newer libcuda might run over this kernel module."""
-    return files.platform() == "linux" and not (is_wsl() or is_jetson() or _consumer_gpu(inventory))
-
-
-def _consumer_gpu(inventory: Inventory) -> str | None:
-    names = filter(None, (device.name for device in inventory.devices))
-    return next((n for n in names if any(b in n for b in _WITHOUT_FORWARD_COMPATIBILITY)), None)
+    return files.platform() == "linux" and not (is_wsl() or is_jetson() or consumer_gpu(inventory))
 
 
 def is_jetson() -> bool:
@@ -179,18 +154,5 @@ def examine() -> dict[str, Any]:
     if code:
         return {"state": "unknown", "detail": f"cuDriverGetVersion failed with error {code}"}
     cuda_version = f"{version.value // 1000}.{version.value % 1000 // 10}"
-    branches = list(_described(path).branches)
+    branches = compatibility(path)[1]
     return {"state": "found", "path": path, "cuda_version": cuda_version, "branches": branches}
-
-
-def _described(path: str) -> Libcuda:
-    """What a library says of itself. Those before 575 have no note."""
-    try:
-        with open(path, "rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - _TAIL, 0))
-            note = file.read().decode("latin-1").partition(_NOTE)[2].partition("\0")[0]
-    except OSError as error:
-        swallow(error)
-        note = ""
-    branches = map(files.number, note.partition('"driver":[')[2].partition("]")[0].split(","))
-    return Libcuda("found", "", path, note.partition('"')[0], tuple(filter(None, branches)))

@@ -8,8 +8,9 @@ Source: nv-procfs.c and nv-caps.c in NVIDIA/open-gpu-kernel-modules.
 
 import os
 from _collections_abc import Iterable, Iterator
+from stat import S_ISLNK
 
-from ..._host import files, hints, pci
+from ..._host import files, hints, pci, swallow
 from ..._host.cache import cached
 from ..._records import Device, Inventory, Record
 from ..base import DTYPES
@@ -25,6 +26,8 @@ NO_PERMISSION = "Insufficient Permissions"
 VENDOR, _CONTROL = 0x10DE, "/dev/nvidiactl"
 JETSON_NODES = ("/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvhost-gpu")
 _USUAL_FOLDERS = ("lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu", "lib64", "lib")  # in /usr
+# {"format":1,"CUDA version":"13.2","driver":[535,570,580,590,595],"device":[1,2,7]}
+_NOTE, _NOTE_WITHIN = b'{"format":1,"CUDA version":"', 48 << 10  # of the library's end
 _JETSON_CHIPS = {"tegra210": 53, "tegra186": 62, "tegra194": 72, "tegra234": 87, "tegra264": 110}
 _INTEGRATED = (*_JETSON_CHIPS.values(), 101, 121)  # Thor's number before CUDA 13, and the GB10
 # Sources: "Compute Capabilities" in the CUDA Programming Guide, and for the last two types
@@ -300,46 +303,81 @@ def nodes_are_made_on_demand() -> bool:
     return settings.get("ModifyDeviceFiles") != "0" and not files.in_container()
 
 
-def has_own_library(version: str | None) -> bool:
-    """Whether the loader would find this kernel module's own libcuda, or files cannot tell."""
-
-    def look() -> bool:
-        # Each of Nix's packages has a search path of its own, and NixOS has no /usr/lib.
-        is_nix = files.exists("/etc/NIXOS") or files.exists("/run/opengl-driver/lib")
-        if files.platform() != "linux" or is_nix or not files.exists("/usr/lib"):
-            return True
-        return any(all(_is_own(path, version) for path in paths) for paths in libraries())
-
-    return files.fact("cuda.has_own_library", look) is not False
+# Whether the driver's library is in order. Files can only say yes: a no takes a child.
 
 
-def _is_own(path: str, version: str | None) -> bool:
-    release = path.rpartition("/libcuda.so.")[2]
-    if version and (major(release) or 0) > 1:
-        return release == version
-    # Bind mounts, Jetsons and WSL give it no version. The toolkit's stub is under 100 KB.
-    return files.exists_real(path) and os.stat(path).st_size > 128 << 10
+def vouched_for(found: Inventory) -> list[str]:
+    """The newest CUDA, or "", of each libcuda that the loader may choose; [] if one looks wrong."""
+
+    def look() -> list[str]:
+        # A capture of /proc and /sys says nothing of libraries, and NixOS has no /usr/lib.
+        if files.platform() != "linux" or not files.exists("/usr/lib"):
+            return [""]
+        for search_path in _search_paths():
+            versions = [_vouch(path, found) for path in _libraries(search_path)]
+            if versions and None not in versions:
+                return [each or "" for each in versions]
+        # Each of Nix's packages has a search path of its own.
+        return [""] if any(map(files.exists, ("/etc/NIXOS", "/run/opengl-driver/lib"))) else []
+
+    versions = files.fact("cuda.libraries", look)
+    return [""] if versions is None else versions  # An older snapshot gives no cause for doubt.
 
 
-def libraries() -> Iterator[list[str]]:
-    """The files among which the loader chooses libcuda, under each search path that it may have.
+def _vouch(path: str, found: Inventory) -> str | None:
+    release, branch = path.rpartition("/libcuda.so.")[2], major(found.driver_version)
+    if not branch or (major(release) or 0) <= 1:
+        # Bind mounts, Jetsons and WSL give it no version. The toolkit's stub is under 100 KB.
+        return "" if os.stat(path).st_size > 128 << 10 else None
+    if release == found.driver_version:
+        return ""
+    cuda, branches = compatibility(path)
+    is_newer = (major(release) or 0) > branch
+    return cuda if is_newer and branch in branches and not consumer_gpu(found) else None
 
-    It reads LD_LIBRARY_PATH as the process starts, and a program may have changed that since.
-    """
-    yield from _libraries(os.environ.get("LD_LIBRARY_PATH", ""))
+
+def compatibility(path: str) -> tuple[str, list[int]]:
+    """A libcuda's CUDA version, and the kernel branches that it accepts. They say so from 575."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - _NOTE_WITHIN, 0))
+            note = file.read().partition(_NOTE)[2].partition(b"\0")[0].decode(errors="replace")
+    except OSError as error:
+        swallow(error)
+        note = ""
+    branches = map(files.number, note.partition('"driver":[')[2].partition("]")[0].split(","))
+    return note.partition('"')[0], list(filter(None, branches))
+
+
+def consumer_gpu(found: Inventory) -> str | None:
+    """The name of a GPU that has no forward compatibility."""
+    names = filter(None, (device.name for device in found.devices))
+    return next((name for name in names if "GeForce" in name or "TITAN" in name), None)
+
+
+def _search_paths() -> Iterator[str]:
+    """The loader reads its variable as the process starts, and a program may change it later."""
+    yield os.environ.get("LD_LIBRARY_PATH", "")
     if start := files.read_real("/proc/self/environ", 1 << 20):
-        yield from _libraries(f"\0{start}".partition("\0LD_LIBRARY_PATH=")[2].partition("\0")[0])
+        yield f"\0{start}".partition("\0LD_LIBRARY_PATH=")[2].partition("\0")[0]
 
 
-def _libraries(search_path: str) -> Iterator[list[str]]:
-    def held_in(folders: Iterable[str]) -> list[str]:
+def _libraries(search_path: str) -> list[str]:
+    """The files among which the loader chooses libcuda."""
+
+    def held_in(folders: Iterable[str]) -> Iterator[str]:
         paths = (files.location(f"{folder}/libcuda.so.1") for folder in folders if folder)
-        return [files.resolve_real(path) for path in paths if files.exists_real(path)]
+        return map(_followed, filter(files.exists_real, paths))
 
-    def cached_folders() -> list[str]:
-        cache = files.read_real(files.location("/etc/ld.so.cache"), 4 << 20) or ""
-        return [text.rpartition("\0")[2] for text in cache.split("/libcuda.so.1\0")[:-1]]
+    if first := next(held_in(search_path.split(":")), None):
+        return [first]
+    cache = files.read_real(files.location("/etc/ld.so.cache"), 4 << 20) or ""
+    listed = (text.rpartition("\0")[2] for text in cache.split("/libcuda.so.1\0")[:-1])
+    return [*held_in(listed)] or [*held_in(f"/usr/{name}" for name in _USUAL_FOLDERS)]
 
-    found = held_in(search_path.split(":"))[:1] or held_in(cached_folders())
-    if found := found or held_in(f"/usr/{name}" for name in _USUAL_FOLDERS):
-        yield found
+
+def _followed(path: str) -> str:
+    """Where an existing link leads. `realpath` would examine every folder on the way."""
+    while S_ISLNK(os.lstat(path).st_mode):
+        path = os.path.join(os.path.dirname(path), os.readlink(path))
+    return path

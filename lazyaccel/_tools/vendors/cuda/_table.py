@@ -39,7 +39,7 @@ _SHAPES = {
         },
     ),
     _mask.RANKS: [{"name": TEXT, "uuid": TEXT, "pci_address": TEXT}],
-    "cuda.forward_compatible": [str],
+    "cuda.libraries": [str],
 }
 
 
