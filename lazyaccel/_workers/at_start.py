@@ -11,7 +11,7 @@ import sys
 
 from .._defer import importing, starts
 from .._errors import LazyAccelError
-from .._host.forks import after_fork
+from .._host.forks import after_fork, before_init
 
 #: It holds the claimer's pid, and each changed variable's value from before and after the claim.
 _PROVISIONAL = "_LAZYACCEL_PROVISIONAL"
@@ -26,6 +26,7 @@ def claim_at_start() -> None:
     """From now on, call `claim(share=True)` before each start of a runtime."""
     if _claim not in starts.before:
         starts.before.append(_claim)
+        before_init.append(_claim)
         starts.after.append(_make_final)
         after_fork(_begin)
         _begin()

@@ -299,8 +299,8 @@ def _deal(
     count = len(without_peers(visible) if own_only else visible)
     workers = count // per_worker
     first = rank % max(workers, 1) * per_worker
-    rotated = visible[first:] + visible[:first]
-    variables = in_order(name, rotated if keep_peers else rotated[:per_worker])
+    own = visible[first : first + per_worker]
+    variables = in_order(name, visible[first:] + visible[:first] if keep_peers else own)
     if not variables or rank < workers or (share and workers):
         return variables
     seen = counted(count, f"{name} device")
