@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from . import system
+from . import swallow, system
 from .files import number
 
 # For each kind of cgroup: the limits' files, the usage's file, and the prefix in memory.stat.
@@ -75,7 +75,8 @@ def _room_in(kind: str, folder: Path) -> Iterator[int]:
 def _read(path: Path) -> str:
     try:
         return path.read_text("utf-8", "surrogateescape").strip()
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        swallow(error)
         return ""
 
 
