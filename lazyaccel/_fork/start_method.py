@@ -8,9 +8,6 @@ from typing import Any
 from .._host import forks, swallow
 from .._host.process import Process
 from .policy import is_fork_safe
-from .threads import pool_owner
-
-thread_pool_owner = pool_owner
 
 
 def safe_start_method(preferred: str | None = None) -> str:

@@ -70,9 +70,9 @@ class Tracker:
     def hazards(self, backend: str | None = None) -> tuple[Hazard, ...]:
         return tuple(self._as_hazard(name, sign) for name, sign in self.look(backend).items())
 
-    def has_inherited(self, name: str) -> bool:
-        """As of the last look or fork."""
-        return name in self._inherited
+    def has_inherited(self, name: str | None = None) -> bool:
+        """Whether this hazard, or else any, was inherited, as of the last look or fork."""
+        return bool(self._inherited) if name is None else name in self._inherited
 
     def fork_a_copy(self, fork: "hints.Any") -> int:
         try:

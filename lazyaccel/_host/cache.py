@@ -16,6 +16,8 @@ _read: "dict[Hashable, hints.Any]" = {}
 _locks: dict[Hashable, RLock] = {}
 _answers: "dict[Hashable, _Answer]" = {}
 _watched = {ROOT_VARIABLE}
+#: Each is called when `refresh()` has emptied the cache.
+on_refresh: list[Callable[[], object]] = []
 
 
 def cached(function: "hints.Function") -> "hints.Function":
@@ -120,6 +122,8 @@ def clear_cache() -> None:
     global _read
     _read = {}
     _answers.clear()
+    for callback in on_refresh:
+        callback()
 
 
 after_fork(_locks.clear)

@@ -195,13 +195,13 @@ def test_a_module_that_has_computed_with_jax_is_not_preloaded(install):
     code = """
         import lazyaccel, warnings
         with warnings.catch_warnings(record=True) as caught:
-            with lazyaccel.Pool(1, preload=["computed"]) as pool:
+            with lazyaccel.Pool(1, import_once=["computed"]) as pool:
                 found = pool.submit(eval, "__import__('computed').work(400)").result()
         show([found, str(caught[0].message)])
     """
     found, warning = shown(code, under=offline())
     assert found is True
-    assert "computed: it started XLA's threads" in warning
+    assert "computed: XLA has started threads" in warning
 
 
 ASK = "print(lazyaccel.safe_start_method('forkserver'))"
