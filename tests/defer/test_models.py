@@ -11,8 +11,7 @@ pytestmark = [pytest.mark.wheels, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(autouse=True)
-def _gpus(on_gpu, monkeypatch):
-    on_gpu("H100", "H100")
+def _patience(monkeypatch):
     monkeypatch.setenv("LAZYACCEL_TIMEOUT", "120")
 
 
@@ -22,7 +21,7 @@ def output_of(name, *arguments, **options):
     return json.loads(done.stdout)
 
 
-def test_each_program_does_what_it_does_without_defer(tmp_path):
+def test_each_program_does_what_it_does_without_defer(working_cuda, tmp_path):
     engine = native.library(tmp_path / "engine.so", (TESTS / "support/copy_engine.c").read_text())
     plain = output_of("waiting_model", env={"LD_PRELOAD": engine})
     deferred = output_of("waiting_model", "defer", env={"LD_PRELOAD": engine})
@@ -49,10 +48,18 @@ def test_each_program_does_what_it_does_without_defer(tmp_path):
 @pytest.mark.parametrize(
     "parts", [("module",), pytest.param(("weight", "buffer"), marks=pytest.mark.full)], ids="-".join
 )
-def test_each_method_and_attribute_is_that_of_a_model_on_the_gpu(parts):
+def test_each_method_and_attribute_is_that_of_a_model_on_the_gpu(working_cuda, parts):
     calls = output_of("waiting_tensor", *parts)
     assert len(calls) > 60
     assert {name: each for name, each in calls.items() if each["waiting"] != each["plain"]} == {}
     needs_no_gpu = {name for name, each in calls.items() if each["still_waits"]}
     assert needs_no_gpu >= calls.keys() & {"module.half", "weight.device", "buffer.shape"}
     assert not needs_no_gpu & {"module.share_memory", "weight.sum", "buffer.__add__"}
+
+
+@pytest.mark.gpu(computes=True)
+def test_forked_workers_train_a_waiting_model_as_the_plain_program_does():
+    plain = output_of("computations", "a_waiting_model")
+    assert not plain["is_safe"]
+    cured = plain | {"is_safe": True, "results": plain["results"] * 3}
+    assert output_of("computations", "a_waiting_model", "defer") == cured

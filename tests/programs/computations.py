@@ -36,6 +36,28 @@ def with_torch():
     return answers, work
 
 
+def with_a_waiting_model():
+    import torch
+    from torch import nn
+
+    torch.manual_seed(3)
+    model, trained = (
+        nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8)) for _ in "12"
+    )
+    model[2].weight = model[0].weight
+    model.to("cuda").half().load_state_dict(trained.state_dict())
+    model.bfloat16()[0].bias.requires_grad_(False)
+    optimizer = torch.optim.Adagrad(model.parameters())
+
+    def work():
+        for _ in range(3):
+            model(torch.randn(16, 8, device="cuda").bfloat16()).square().mean().backward()
+            optimizer.step()
+        return [each.tolist() for each in model.state_dict().values()]
+
+    return repr(model.state_dict()), work
+
+
 def with_triton():
     import torch
     import triton
