@@ -75,7 +75,7 @@ def install(cuda: Any) -> None:
     global torch, _cuda
     torch, _cuda = sys.modules["torch"], cuda
     module = sys.modules["torch.nn.modules.module"].Module
-    if hasattr(torch._C, "_swap_tensor_impl") and can_intercept(module._apply):
+    if hasattr(torch._C, "_set_throw_on_mutable_data_ptr") and can_intercept(module._apply):
         apply = Interception(module, "_apply")
         apply.begin(partial(_apply, apply.original))
         cuda.package.on_end.append(apply.end)
@@ -310,8 +310,9 @@ def _answers() -> dict[object, Callable[..., Any]]:
         tensor.detach: partial(_alias, tensor.detach),
         tensor.data.__get__: partial(_alias, tensor.data.__get__),
         tensor.data.__set__: _set_data,
-        tensor.requires_grad_: _set_requires_grad,
-        tensor.requires_grad.__set__: _set_requires_grad,
+        tensor.requires_grad_: partial(_change, tensor.requires_grad_),
+        tensor.requires_grad.__set__: partial(_change, tensor.requires_grad.__set__),
+        tensor.grad.__set__: lambda self, value: None if value is None else NotImplemented,
         tensor.copy_: _copy,
         torch.full_like: _full_like,
         tensor.__repr__: _repr,
@@ -382,8 +383,8 @@ def _set_data(self: Any, value: Any) -> Any:
     return None
 
 
-def _set_requires_grad(self: Any, requires_grad: bool = True) -> Any:
-    _host(self).requires_grad_(requires_grad)
+def _change(function: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    function(_host(self), *args, **kwargs)
     return _wait(self, _debts[id(self)].block)
 
 

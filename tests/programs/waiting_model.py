@@ -122,6 +122,7 @@ def freezing():
     model = new_model().cuda().eval().requires_grad_(False)
     model[2].bias.requires_grad = True
     model.zero_grad()
+    model[0].weight.grad = None
     return model, attempt(model[1].num_batches_tracked.requires_grad_)
 
 
