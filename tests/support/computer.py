@@ -19,7 +19,8 @@ TORCH_12 = Build("torch", "cuda", "12.4", ("sm_50", "sm_60", "sm_70", "sm_80", "
 RADEON_TORCH = Build("torch", "rocm", "7.0", ("gfx90a", "gfx1030", "gfx1100"))
 CAPABILITIES = {GTX_1080: [6, 1], V100: [7, 0], L4: [8, 9], H100: [9, 0], RTX_5090: [12, 0]}
 DRIVERS = {"470.256.02": "11.4", "535.183.01": "12.2", "570.86.10": "12.8", "580.65.06": "13.0"}
-R470, R535, R570, R580 = DRIVERS
+DRIVERS["595.45.04"] = "13.2"
+R470, R535, R570, R580, R595 = DRIVERS
 DOCKER, WSL = ".dockerenv", "dev/dxg"
 
 

@@ -383,7 +383,7 @@ def test_libcuda_does_not_match_the_module(healthy, libcuda, release, why):
     assert all(words in report.text for words in (release, NEW, why))
 
 
-def test_doctor_never_calls_cuinit(machine, stand_in_cuda, stand_in_calls):
+def test_under_a_root_the_runtime_is_not_tried(machine, stand_in_cuda, stand_in_calls):
     machine.nvidia(2)
     assert Report().json["findings"] == []
     assert stand_in_calls() == []

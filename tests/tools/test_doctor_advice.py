@@ -5,7 +5,7 @@ import pytest
 import lazyaccel
 from lazyaccel import Build
 from lazyaccel._backends.cuda import _nvml
-from lazyaccel._tools.doctor import _installs, findings
+from lazyaccel._tools.doctor import _loading, findings
 from lazyaccel._tools.vendors.xpu import LIBRARIES
 from lazyaccel.testing import simulate
 from support import vendors
@@ -17,6 +17,7 @@ from support.computer import (
     R535,
     R570,
     R580,
+    R595,
     RADEON_TORCH,
     TORCH_12,
     TORCH_13,
@@ -49,7 +50,7 @@ def test_a_wheel_with_no_code_for_the_card(gpu, driver, build, index):
     report = Report(Computer().with_gpus(gpu, driver=driver), build)
     assert (report.faults, report.notes, report.current) == (["no-code"], [], None)
     assert "sm_{}{} ({})".format(*CAPABILITIES[gpu], gpu) in report.text
-    assert f"--torch-backend={index}`" in report.text
+    assert f"/whl/{index}`" in report.text
     assert "upgrade" not in report.text.lower()
 
 
@@ -107,9 +108,9 @@ def test_what_replaces_a_cpu_wheel(package, gpu, driver, says):
 @pytest.mark.parametrize(
     ("build", "says"),
     [
-        (Build("jax", "cuda", "13"), "`pip uninstall jax-cuda13-plugin jax-cuda13-pjrt`, then"),
-        (Build("cupy", "cuda", "13"), "uninstall cupy-cuda13x`, then `pip install cupy-cuda12x`"),
-        (Build("torchvision", "cuda", "13", CUDA_13), "torchvision --torch-backend=cu126`"),
+        (Build("jax", "cuda", "13"), "-y jax jax-cuda13-plugin jax-cuda13-pjrt`, then"),
+        (Build("cupy", "cuda", "13"), "-y cupy-cuda13x cupy`, then `pip install cupy-cuda12x`"),
+        (Build("torchvision", "cuda", "13", CUDA_13), "install torch torchvision --index-url"),
         (Build("vllm", "cuda", "12", ("sm_80",)), "may need a newer GPU"),
         (
             Build("vllm", "cuda", "12", ("sm_60",)),
@@ -142,6 +143,52 @@ def test_where_only_a_driver_helps_no_build_is_offered():
 def test_ptx_needs_a_driver_as_new_as_its_toolkit(toolkit, archs, faults):
     report = Report(Computer().with_gpus(H100, driver=R535), Build("torch", "cuda", toolkit, archs))
     assert (report.faults, "error 222" in report.text) == (faults, bool(faults))
+
+
+@pytest.mark.parametrize(
+    ("driver", "version", "notes"),
+    [(R535, "13.1.1", ["build-too-new"]), (R535, "12.9.4", []), (R580, "13.1.1", [])],
+)
+def test_cuda_python_that_is_newer_than_the_driver(driver, version, notes):
+    computer, facts = Computer().with_gpus(L4, driver=driver), {"version:cuda-python": version}
+    report = Report(computer, Build("cuda-python", "cuda"), facts=facts)
+    assert (report.faults, report.notes, report.current) == ([], notes, "cuda")
+    assert ('"cuda-python==12.*"' in report.text) == bool(notes)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "driver", "versions", "says"),
+    [
+        (L4, R595, {"torch": "2.16.0"}, "torch --index-url .*cu132`.$"),
+        (
+            L4,
+            R595,
+            {"torch": "2.11.0", "torchaudio": "2.11.0"},
+            "torchaudio --index-url .*cu130`.$",
+        ),
+        (L4, R580, {"torch": "2.16.0"}, "cu130`. That downgrades torch 2.16.0, unless"),
+        (V100, R580, {"torch": "2.15.1"}, "cu126`.*so this downgrades torch 2.15.1"),
+        (V100, R580, {"torch": "2.14.1"}, "cu126`.*up to torch 2.14.$"),
+    ],
+)
+def test_the_index_and_whether_it_downgrades(gpu, driver, versions, says):
+    facts = {f"version:{name}": version for name, version in versions.items()}
+    assert Report(Computer().with_gpus(gpu, driver=driver), cpu=["torch"], facts=facts).says(says)
+
+
+@pytest.mark.parametrize(
+    ("tool", "says"),
+    [
+        ("pixi", 'system-requirements add cuda 13`, then `pixi add "pytorch=.=.cuda."'),
+        ("uv-pixi", "torch = { index = .*cu130.*pypi-dependencies"),
+        ("conda", "`conda install -c conda-forge -p '/a b; c' "),
+        ("poetry", "`pip install torch .*same change in poetry's files"),
+        ("rm -r", "`pip install torch "),
+    ],
+)
+def test_a_snapshot_knows_the_installer(tool, says):
+    facts = {"installer:torch": [tool, "/a b; c" * (tool == "conda"), "removable"]}
+    assert Report(Computer().with_gpus(L4), cpu=["torch"], facts=facts).says(says)
 
 
 def test_an_extensions_miss_is_a_note():
@@ -182,7 +229,7 @@ def test_its_metadata_says_whether_a_package_needs_a_framework(install, requirem
             "kernels_gpu-1.dist-info/METADATA": f"Requires-Dist: {requirement}\n",
         }
     )
-    assert _installs.stands_alone("kernels") is expected
+    assert _loading.stands_alone("kernels") is expected
 
 
 def test_no_fault_says_what_was_checked():
@@ -191,6 +238,7 @@ def test_no_fault_says_what_was_checked():
         "No fault. This process would use cuda, with 1 device.",
         "Checked: the driver, the permissions and the masks; the device code in torch; the build, "
         "but not the device code, of jax. `lazyaccel verify --package torch` tries it for real.",
+        "If only forked workers fail, `lazyaccel check-import MODULE` finds the import to blame.",
     ]
 
 
@@ -198,7 +246,7 @@ def test_no_fault_offers_no_verify_that_could_not_tell():
     summary = Report(vendors.tpus(Computer()), "tpu").summary
     assert "`lazyaccel verify --package torch`" in summary
     summary = Report(vendors.tpus(Computer()), cpu=["jax", "libtpu"]).summary
-    assert summary.endswith("Only its framework can try it for real.")
+    assert "Only its framework can try it for real." in summary
 
 
 def test_an_override_that_chooses_what_is_not_here():
@@ -265,7 +313,13 @@ def test_mig_mode_without_an_instance(count):
         ("Driver/library version mismatch", "broken", ["library-mismatch"], [], "reboot the host"),
         ("Insufficient Permissions", "denied", ["permission"], [], "label=disable"),
         ("Unknown Error", "broken", ["broken"], [], "Restart the container"),
-        ("nvidia-ml-py cannot be imported (no)", "unknown", [], ["no-details"], "uninstall pynvml"),
+        (
+            "nvidia-ml-py cannot be imported (no)",
+            "unknown",
+            [],
+            ["no-details"],
+            "uninstall -y pynvml",
+        ),
         ("NVML Shared Library Not Found", "unknown", [], [], ""),
     ],
 )
@@ -449,14 +503,18 @@ def test_the_override_to_unset_is_named():
     [
         (TORCH_13, "torch is for cuda", True),
         (RADEON_TORCH, "no code for gfx1201", True),
-        (RADEON_TORCH.replace(toolkit="7.2.1"), "AMD's own", False),  # The index has nothing newer.
+        (
+            RADEON_TORCH.replace(toolkit="10.0.1"),
+            "AMD's own",
+            False,
+        ),  # The index has nothing newer.
         (Build("aiter", "rocm", "7", ("gfx942",)), "PYTORCH_ROCM_ARCH", False),
         (Build("jax", "cuda", "13"), "jax-rocm7-plugin", False),
     ],
 )
 def test_what_to_install_for_a_radeon(build, says, has_index):
     text = Report(Computer().with_radeons(120001), build).text
-    assert (says in text, "--torch-backend=rocm7.2`" in text) == (True, has_index)
+    assert (says in text, "/whl/rocm10.0`" in text) == (True, has_index)
     assert "CUDA" not in text
 
 

@@ -2,24 +2,26 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
+import lazyaccel
 from lazyaccel._host import packages
 from lazyaccel._tools.doctor import findings, install_findings, summary, version_of
 from lazyaccel._tools.snapshots import take
 from lazyaccel.testing import simulate
 from support import native, needs
-from support.binaries import cuda_library, fatbin
+from support.binaries import cuda_library, elf, fatbin
 from support.running import cli, run
 
 KERNELS = (
     '__attribute__((section(".nv_fatbin"), used)) static const unsigned char code[] = '
     f"{{{','.join(map(str, fatbin('sm_90')))}}};\n"
 )
-NCCL = "nvidia/nccl/lib/libnccl.so.2"
+NCCL, CUBLAS = "nvidia/nccl/lib/libnccl.so.2", "nvidia/cublas/lib/libcublas.so.98"
 
 
 @pytest.fixture(autouse=True)
@@ -74,7 +76,7 @@ class TestRequirements:
         wheel("torch 2.14.1", files=torch_files())
         files = {"torchvision/__init__.py": "", "torchvision/_C.so": library}
         wheel("torchvision 0.23.0", "torch (==2.8.0)", files=files)
-        assert found() == [("unmet-requirement", "torchvision", True)]
+        assert found()[0] == ("unmet-requirement", "torchvision", True)
         assert "torchvision 0.23.0 requires torch==2.8.0, but torch 2.14.1 is installed" in said()
         assert "Checked" not in summary(findings())
 
@@ -94,7 +96,10 @@ class TestRequirements:
     def test_a_cpu_extension_that_states_no_requirement(self, wheel):
         wheel("torch 2.14.1", files=torch_files())
         wheel("torch-scatter 2.1.2+pt28cpu", files={"torch_scatter/_scatter_cpu.so": ""})
-        assert found() == [("unmet-requirement", "torch-scatter", True)]
+        assert found() == [
+            ("unmet-requirement", "torch-scatter", True),
+            ("not-built", "torch-scatter", False),
+        ]
 
     @pytest.mark.parametrize(("version", "is_fault"), [("0.9", 1), ("0.10.2", 0), ("0.11", 1)])
     def test_a_plugin_that_only_an_extra_pins(self, wheel, version, is_fault):
@@ -153,8 +158,8 @@ class TestOverwriting:
         for size, release in enumerate(releases if comes_last else releases[::-1]):
             wheel(release, files={NCCL: "x" * size})
         assert found() == [("overwritten-library", "torch", is_fault) for is_fault in expected]
-        assert not expected or "pip uninstall nvidia-nccl-cu12 nvidia-nccl-cu13" in said()
-        assert not expected or "such as `nvidia-nccl-cu13==2.30.7`" in said()
+        assert not expected or "uninstall -y nvidia-nccl-cu12 nvidia-nccl-cu13" in said()
+        assert not expected or "install nvidia-nccl-cu13==2.30.7`" in said()
 
     def test_an_older_nccl_serves_a_package_that_takes_any(self, wheel):
         wheel("nvidia-nccl-cu12 2.31.0", files={NCCL: "x"})
@@ -162,7 +167,7 @@ class TestOverwriting:
         wheel("nvidia-nccl-cu13 2.30.7", files={NCCL: "xx"})
         wheel("torch 2.14.1", "nvidia-nccl-cu13==2.30.7", files=torch_files())
         assert found() == [("overwritten-library", "xgboost", False)]
-        assert "such as `nvidia-nccl-cu13==2.30.7`" in said()
+        assert "install nvidia-nccl-cu13==2.30.7`" in said()
 
     @pytest.mark.parametrize("gpu_comes_last", [True, False])
     @pytest.mark.parametrize(
@@ -174,7 +179,7 @@ class TestOverwriting:
             files = {f"{package}/__init__.py": "", f"{package}/core.so": "module" * (size + 1)}
             wheel(f"{name} 1.0", files=files)
         assert found() == [("overwritten-library", package, not gpu_comes_last)]
-        assert f"such as `{names[1]}==1.0`" in said()
+        assert f"install {names[1]}==1.0`" in said()
 
     @pytest.mark.parametrize("names", [("", "-gpu"), ("-gpu", "")])
     def test_the_version_is_that_of_the_wheel_that_came_last(self, wheel, names):
@@ -205,6 +210,42 @@ class TestOverwriting:
         for size, name in enumerate(["opencv-python-headless", "opencv-python"]):
             wheel(f"{name} 4.12", files={"cv2/cv2.abi3.so": "x" * size})
         assert found() == [("overwritten-library", "vllm", False)]
+
+
+class TestIdlePackages:
+    @pytest.mark.parametrize(
+        ("release", "library", "is_named"),
+        [
+            ("llama-cpp-python 0.3", "libggml-cpu.so", True),
+            ("pywhispercpp 1.3", "libggml-5f1a.so", True),
+            ("llama-cpp-python 0.3", "libggml-vulkan.so", False),
+            ("faiss-cpu 1.12", "_swigfaiss.so", True),
+            ("torchvision 0.29.1", "_C.so", True),
+            ("torchaudio 2.11.0+cpu", "_C.so", False),
+            ("scipy 1.17", "_C.so", False),
+        ],
+    )
+    def test_a_cpu_build_of_what_has_gpu_builds(self, wheel, release, library, is_named):
+        wheel("torch 2.14.1", files=torch_files())
+        wheel(release, files={"package/__init__.py": "", f"package/{library}": ""})
+        assert found() == [("not-built", release.split()[0], False)] * is_named
+        with simulate(cuda=0):
+            assert found() == []
+
+    def test_a_gpu_build_is_not_named(self, wheel):
+        files = {"llama_cpp/__init__.py": "", "llama_cpp/libllama.so": cuda_library("sm_90")}
+        wheel("llama-cpp-python 0.2", files=files)
+        assert found() == []
+
+    @needs.linux
+    def test_triton_needs_a_compiler(self, wheel, monkeypatch):
+        monkeypatch.setenv("PATH", "/nowhere")
+        monkeypatch.delenv("CC", raising=False)
+        wheel("triton 3.8")
+        assert (found(), "C compiler" in said()) == ([("cannot-run", "triton", False)], True)
+        monkeypatch.setenv("CC", sys.executable)
+        lazyaccel.refresh()
+        assert "C compiler" not in said()
 
 
 class TestOddMetadata:
@@ -267,12 +308,13 @@ class TestLoading:
     def test_a_sound_torch(self, small_torch):
         assert (found(), run("-c", "import torch").returncode) == ([], 0)
 
-    def test_no_code_of_a_library_runs(self, wheel, build, tmp_path):
+    def test_no_code_of_a_sound_library_runs(self, wheel, build, tmp_path):
         source = f"""#include <stdio.h>
             {KERNELS}
             __attribute__((constructor)) void f(void) {{ fopen("{tmp_path}/ran", "w"); }}"""
         build("kernels/_C.so", source, build("gone/libgone.so.1", ""))
-        wheel("kernels 1", files={"kernels/__init__.py": "", "kernels/_C.so": None})
+        files = {"kernels/__init__.py": "", "kernels/_C.so": None}
+        wheel("kernels 1", "gone; extra == 'all'", files=files)
         assert found() == [("missing-library", "kernels", True)]
         wheel("gone 1", files={"gone/libgone.so.1": None})
         assert (found(), (tmp_path / "ran").exists()) == ([], False)
@@ -324,7 +366,14 @@ class TestLoading:
         fails = bool(run("-c", "import torch").returncode)
         assert fails == (function == "ncclOld")
         assert found() == [("replaced-library", "torch", fails)]
-        assert f"{variable} makes torch load {renamed or other} in place" in said()
+        assert said().startswith(variable)
+        assert f"torch load {renamed or other} in place" in said()
+
+    def test_a_package_that_loads_its_own_copy_first(self, small_torch, build, site, monkeypatch):
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(build("../other/libnccl.so.2", "").parent))
+        source = site / "torch/__init__.py"
+        source.write_text(f"import ctypes; ctypes.CDLL('{site / NCCL}')\n{source.read_text()}")
+        assert (found(), run("-c", "import torch").returncode) == ([], 0)
 
     def test_a_preload_that_replaces_nothing(self, small_torch, build, monkeypatch):
         monkeypatch.setenv("LD_PRELOAD", str(build("../libtcmalloc.so.4", "")))
@@ -365,13 +414,64 @@ class TestLoading:
         source = KERNELS + 'const char *names[] = {"libcublas.so.98", "libnccl.so.2"};'
         build("engine.libs/libengine-1f.so.4", source)
         wheel("engine 4", files={"engine/__init__.py": "", "engine.libs/libengine-1f.so.4": None})
-        for major, expected in ((99, [("missing-library", "engine", True)]), (98, [])):
+        for major, expected in ((99, "missing-library"), (98, "off-the-path")):
             path = f"nvidia/cu{major}/libcublas.so.{major}"
             build(path, "")
             wheel(f"nvidia-cublas-cu{major} 1", files={path: None})
-            assert found() == expected
-            assert not expected or "needs libcublas.so.98, " in said()
-            assert not expected or "has libcublas.so.99, from another version" in said()
+            assert found() == [(expected, "engine", True)]
+            assert "needs libcublas.so.98, " in said()
+            assert major == 98 or "has libcublas.so.99, from another version" in said()
+
+    @pytest.fixture
+    def engine(self, wheel, build):
+        """Install a package that opens cuBLAS by its bare name, beside cuBLAS's wheel."""
+        build(CUBLAS, "")
+        wheel("nvidia-cublas-cu98 1", files={CUBLAS: None})
+
+        def add(name="engine", *requirements, first="", options=()):
+            source = '#include <dlfcn.h>\nint f(void) { return !dlopen("libcublas.so.98", 2); }'
+            build(f"{name}/providers.so", source + KERNELS, options=options)
+            code = f"import ctypes\n{first}\nf = ctypes.CDLL(__path__[0] + '/providers.so').f"
+            files = {f"{name}/__init__.py": code, f"{name}/providers.so": None}
+            wheel(f"{name} 1", *requirements, files=files)
+            return lambda: not run("-c", f"import {name}; exit({name}.f())").returncode
+
+        return add
+
+    def test_the_folder_that_is_named_cures(self, engine, monkeypatch):
+        works = engine()
+        assert (found(), works()) == ([("off-the-path", "engine", True)], False)
+        monkeypatch.setenv("LD_LIBRARY_PATH", re.search("Add (.*) to LD_LIBRARY_PATH", said())[1])
+        lazyaccel.refresh()
+        assert (found(), works()) == ([], True)
+
+    @pytest.mark.parametrize("how", ["by its path", "by its search path"])
+    def test_a_package_that_finds_the_wheel_itself(self, engine, site, how):
+        if how == "by its path":
+            works = engine(first=f"ctypes.CDLL('{site / CUBLAS}')")
+        else:
+            works = engine(options=["-Wl,-rpath,/nowhere:$ORIGIN/../nvidia/cublas/lib"])
+        assert (found(), works()) == ([], True)
+
+    def test_a_package_that_knows_of_the_wheels_may_load_them_late(self, engine):
+        engine("engine", "cuda-pathfinder; extra == 'cuda'")
+        assert found() == []
+
+    def test_a_package_with_a_call_that_loads_them(self, engine, install):
+        engine("onnxruntime", "nvidia-cublas-cu98; extra == 'cuda'")
+        install({"onnxruntime/capi/libonnxruntime_providers_cuda.so": elf({})})
+        assert ("off-the-path", "onnxruntime", False) in found()
+        assert "`onnxruntime.preload_dlls()`" in said()
+
+    def test_the_rest_of_a_bundled_cudnn(self, wheel, build, site):
+        front = build("engine/libcudnn-74a4c495.so.9.1.0", "")
+        build("engine/_C.so", KERNELS, front, options=["-Wl,-rpath,$ORIGIN"])
+        wheel("engine 1", files={"engine/__init__.py": "", "engine/_C.so": None})
+        assert found() == [("missing-library", "engine", False)]
+        build("nvidia/cudnn/lib/libcudnn_ops.so.9", "")
+        wheel("nvidia-cudnn-cu12 9", files={"nvidia/cudnn/lib/libcudnn_ops.so.9": None})
+        assert found() == [("off-the-path", "engine", False)]
+        assert f"Add {site}/nvidia/cudnn/lib to" in said()
 
     def test_one_build_of_several_is_enough(self, wheel, build):
         files = {"bits/__init__.py": ""}
@@ -379,7 +479,7 @@ class TestLoading:
             runtime = build(f"cu{major}/libcudart.so.{major}", "")
             build(f"bits/libbits_cuda{major}.so", KERNELS, runtime)
             files[f"bits/libbits_cuda{major}.so"] = None
-        wheel("bits 1", files=files)
+        wheel("bits 1", "runtime; extra == 'cuda'", files=files)
         assert found() == [("missing-library", "bits", True)]
         wheel("runtime 97", files={"cu97/libcudart.so.97": None})
         assert found() == []
@@ -438,10 +538,14 @@ def test_the_real_cuda_wheels_are_sound_until_nccl_is_replaced(tmp_path, monkeyp
     monkeypatch.undo()
     assert Path(packages.folders("bitsandbytes")[0], "libbitsandbytes_cuda118.so").exists()
     with simulate(cuda=1):
-        assert real_findings() == []
+        done = cli("doctor", env={"LAZYACCEL_DEBUG": 1})
+        assert (done.stdout[:9], "_loader:loads" in done.stderr) == ("No fault.", False)
     old = native.library(tmp_path / "libnccl.so.2", "", "-Wl,-soname,libnccl.so.2")
     error = run("-c", "import torch", env={"LD_PRELOAD": old}).stderr
     assert "undefined symbol: nccl" in error
     (finding,) = real_findings(LD_PRELOAD=old)
     assert (finding["code"], finding["is_fault"]) == ("replaced-library", True)
     assert "for want of the symbol nccl" in finding["problem"]
+    # torch loads this one by its path, ahead of the library that would search for it.
+    old = native.library(tmp_path / "old/libnvJitLink.so.13", "", "-Wl,-soname,libnvJitLink.so.13")
+    assert real_findings(LD_LIBRARY_PATH=old.parent) == []

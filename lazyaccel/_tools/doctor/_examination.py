@@ -11,15 +11,15 @@ from ..._host import files
 from ..._host.files import ROOT_VARIABLE, root
 from ..._words import counted
 from ..vendors import Finding
-from . import _frameworks, _installs, _states
+from . import _frameworks, _installs, _states, _trial
 
 
-def findings() -> tuple[Finding, ...]:
-    """All that doctor has to say, faults first. It starts no runtime in this process."""
+def findings(*, tries: bool = True) -> tuple[Finding, ...]:
+    """All that doctor has to say, faults first. If it `tries` a runtime, it does so in a child."""
     if root() and not files.exists("/"):
         raise LazyAccelError(f"{ROOT_VARIABLE}={root()!r} is not a folder: unset it.")
     try:
-        by_backend = {name: list(_examine(name)) for name in registry.backends()}
+        by_backend = {name: list(_examine(name, tries)) for name in registry.backends()}
         of_installs = _installs.findings() or []
     except OSError as error:
         raise LazyAccelError(f"the machine could not be read: {error}") from error
@@ -79,10 +79,16 @@ def _checked(name: str) -> str:
         parts.append(f"the build, but not the device code, of {', '.join(by_label)}")
     if built and of_installs is not None:
         parts.append("their requirements" + " and libraries" * (files.platform() == "linux"))
+    if _is_worth_trying(name) and _trial.outcome(name) is True:
+        parts.append("that the runtime starts")
     option = " --package torch" * ("torch" in by_code + by_label)
+    further = "Only its framework can try it for real."
     if option or registry.get(name).tools().list_devices:
-        return f"Checked: {'; '.join(parts)}. `lazyaccel verify{option}` tries it for real."
-    return f"Checked: {'; '.join(parts)}. Only its framework can try it for real."
+        further = f"`lazyaccel verify{option}` tries it for real."
+    return (
+        f"Checked: {'; '.join(parts)}. {further}\n"
+        "If only forked workers fail, `lazyaccel check-import MODULE` finds the import to blame."
+    )
 
 
 def _accelerators() -> list[str]:
@@ -94,7 +100,7 @@ def _states_found() -> set[str]:
     return {registry.inventory(name, masked=False).state for name in _accelerators()}
 
 
-def _examine(name: str) -> Iterator[Finding]:
+def _examine(name: str, tries: bool) -> Iterator[Finding]:
     backend = registry.get(name)
     # The details come first, since they can show that a device is of no use.
     found = registry.inventory(name, details=not backend.last_resort)
@@ -105,8 +111,22 @@ def _examine(name: str) -> Iterator[Finding]:
         yield from _states.of_masks(backend, found)
     elif hardware.state != "absent" and not own:
         yield _states.of_hardware(backend, hardware, bool(built))
-    yield from (finding for finding in own if finding.package is None)
+    of_machine = [finding for finding in own if finding.package is None]
+    yield from of_machine
+    is_explained = any(finding.is_fault for finding in of_machine)
+    outcome = tries and not is_explained and _is_worth_trying(name) and _trial.outcome(name)
+    if isinstance(outcome, Finding):
+        yield outcome
     yield from _frameworks.examine(backend, found, built, [f for f in own if f.package])
+
+
+def _is_worth_trying(name: str) -> bool:
+    """A last resort was listed by its runtime already, and few want an integrated GPU."""
+    backend = registry.get(name)
+    tools = backend.tools()
+    if backend.last_resort or not tools.list_devices or not registry.inventory(name).visible:
+        return False
+    return bool(_detect.built_by(name)) or not (tools.is_integrated and tools.is_integrated())
 
 
 def _is_wanted(name: str) -> bool:

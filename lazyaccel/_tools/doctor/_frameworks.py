@@ -7,7 +7,7 @@ from ..._backends import builds, registry
 from ..._backends.base import Backend
 from ..._records import Build, Inventory
 from ..vendors import Finding
-from . import _installs
+from . import _installs, _loading
 
 _NO_BUILD = "No current build supports this device, so use the CPU or another device."
 
@@ -40,7 +40,7 @@ def _serves_alone(package: str) -> bool:
         each.package == package and (each.is_fault or each.code == "unreadable-library")
         for each in _installs.findings() or ()
     )
-    return _installs.stands_alone(package) and not (is_plugin or in_doubt)
+    return _loading.stands_alone(package) and not (is_plugin or in_doubt)
 
 
 def has_builds(name: str) -> bool:

@@ -5,12 +5,15 @@ of their code runs. It is given this Python as the program, so that Python's own
 Source: man7.org/linux/man-pages/man8/ld.so.8.html
 """
 
+import ctypes
 import os
 import re
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib import import_module
 
 from ..._backends.device_code import Binary, DamagedError, Tables
 from ..._child import describe_exit, timeout
@@ -31,6 +34,7 @@ class Trace(Record):
 
     paths: Mapping[str, str]  # by the name that was asked for
     missing: Sequence[str]
+    borrowed: Sequence[str]  # found only in a wheel's folder that the loader does not search
     versions: Sequence[str]  # such as "version GLIBCXX_3.4.30 of /lib/libstdc++.so.6"
     env: Mapping[str, str]  # the variables under which it was asked
     failure: str  # why it gave up, such as "/lib/libnccl.so.2: file too short"
@@ -54,6 +58,10 @@ def trace(paths: Sequence[str], names: Sequence[str], in_wheels: Mapping[str, st
     own = [os.path.basename(path) for path in paths]
     preload = " ".join([os.environ.get("LD_PRELOAD", ""), *own, *names])
     folders = [*map(os.path.dirname, paths[::-1]), *_entries("LD_LIBRARY_PATH")]
+    if names:  # The library that opens them has a search path of its own.
+        own_path = names_in(paths[-1], rb"\$ORIGIN[^:\0]*", b".dynstr")
+        folders += (each.replace("$ORIGIN", os.path.dirname(paths[-1])) for each in own_path)
+    borrowed: list[str] = []
     while True:
         env = {"LD_PRELOAD": preload, "LD_LIBRARY_PATH": ":".join(folders)}
         output = _run(env)
@@ -64,14 +72,41 @@ def trace(paths: Sequence[str], names: Sequence[str], in_wheels: Mapping[str, st
         more = {os.path.dirname(in_wheels[name]) for name in missing if name in in_wheels}
         if not (more := more - set(folders)):
             break
+        borrowed += (name for name in missing if name in in_wheels)
         folders += sorted(more)
     return Trace(
         {name or path: path for name, path in _FOUND.findall(output)},
         list(dict.fromkeys(missing)),
+        list(dict.fromkeys(borrowed)),
         [f"version {version} of {path}" for path, version in _NO_VERSION.findall(output)],
         env,
         "".join(_FAILURE.findall(output)[:1]),
     )
+
+
+class _Loaded(BaseException):
+    """Cuts an import short, past any `except Exception` of the package's."""
+
+
+def loads(package: str, choices: Sequence[Sequence[str]]) -> bool:
+    """Whether all the libraries of one choice load once a package is imported. For a child only."""
+
+    def opens(mode: int) -> bool:
+        for names in choices:
+            with suppress(OSError):
+                return all(ctypes.CDLL(name, mode) for name in names)
+        return False
+
+    def stop_when_loaded(event: str, arguments: object) -> None:
+        if event == "import" and is_importing and opens(getattr(os, "RTLD_NOLOAD", 0)):
+            raise _Loaded  # The rest of torch's import would take seconds.
+
+    is_importing = True
+    sys.addaudithook(stop_when_loaded)
+    with suppress(Exception, _Loaded):
+        import_module(package)
+    is_importing = False
+    return opens(0)
 
 
 def replacements(found: Trace, in_wheels: Mapping[str, str]) -> list[tuple[str, str, str]]:
@@ -88,22 +123,19 @@ def replacements(found: Trace, in_wheels: Mapping[str, str]) -> list[tuple[str, 
     return [e for e in chosen if e[2] in in_wheels and os.path.realpath(e[1]) not in ours]
 
 
-def names_in(path: str, pattern: bytes) -> list[str]:
+def names_in(path: str, pattern: bytes, section: bytes = b".rodata") -> list[str]:
     """The matches among a library's constant strings, where the names that it opens are kept."""
     found: set[bytes] = set()
     try:
         with open(path, "rb", buffering=0) as file:
             binary = Binary(file)
-            place = dict(binary.tables().sections).get(b".rodata", range(0))
+            place = dict(binary.tables().sections).get(section, range(0))
             for at in place[::_CHUNK]:  # They overlap, so that no name is cut in two.
-                found.update(
-                    re.findall(
-                        pattern + b"(?=\0)", binary.read(at, min(_CHUNK + 64, place.stop - at))
-                    )
-                )
+                chunk = binary.read(at, min(_CHUNK + 64, place.stop - at))
+                found.update(re.findall(pattern + b"(?=[:\0])", chunk))
     except (OSError, DamagedError):
         return []
-    return sorted(name.decode() for name in found)
+    return sorted(map(os.fsdecode, found))
 
 
 def tables(path: str) -> Tables:

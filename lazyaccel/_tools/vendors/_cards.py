@@ -7,34 +7,34 @@ from collections.abc import Callable, Iterator, Sequence
 from ..._host import files, pci
 from ._contract import Finding
 
-#: The packages that PyTorch's indexes serve, which must all come from the same one.
-TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
 # A file hides those of the same name in later folders. Source: modprobe.d(5).
 _MODPROBE_FOLDERS = ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib")
-
-
-def is_arm() -> bool:
-    """Whether the processor is an ARM one. Kernels before 6.1 have no `arch` file."""
-    texts = map(files.read, ("/proc/sys/kernel/arch", "/proc/driver/nvidia/version"))
-    return any("aarch64" in (text or "") for text in texts)
-
-
-def from_index(package: str, index: str) -> str:
-    if is_arm() and not index.startswith("cu"):
-        return f"PyTorch's {index} index has no builds for ARM, so compile {package} from source."
-    return (
-        f"Install {package} from PyTorch's {index} index, as `uv pip install --reinstall {package} "
-        f"--torch-backend={index}` does; pytorch.org/get-started has the command for pip."
-    )
+# The laptop tools that switch a card off, by the word with which each signs its blacklist.
+_SWITCHES = {
+    "envycontrol": "sudo envycontrol -s hybrid",
+    "supergfx": "supergfxctl -m Hybrid",
+    "system76-power": "sudo system76-power graphics hybrid",
+    "nvidia-prime": "sudo prime-select on-demand",
+}
+_MEMORY, _UNSET = 0x200, 0x20000000  # IORESOURCE_MEM and IORESOURCE_UNSET in linux/ioport.h
 
 
 def how_to_allow(module: str, cards: Sequence[str]) -> str | None:
     """The cure if this machine is set up to keep a kernel module from one of these cards."""
     if any(pci.driver(card) == "vfio-pci" for card in cards):
         return "The GPU is set aside for a virtual machine. Unbind it from vfio-pci to use it here."
+    if cure := how_to_get_regions(cards):
+        return cure
     if files.exists(f"/sys/module/{module}/initstate") or files.in_container():
         return None
     if path := _blacklisting_file(module):
+        signed = f"{path} {files.read(path)}".lower()
+        signed += " nvidia-prime" * (files.read("/etc/prime-discrete") == "off")
+        if switch := next((command for word, command in _SWITCHES.items() if word in signed), None):
+            return (
+                f"The laptop is set to its integrated GPU, which blacklists the {module} module. "
+                f"Run `{switch}`, and reboot."
+            )
         return (
             f"The {module} module is blacklisted in {shlex.quote(path)}. Remove it from there, "
             "rebuild the initramfs, and reboot."
@@ -45,6 +45,23 @@ def how_to_allow(module: str, cards: Sequence[str]) -> str | None:
             f"The kernel's command line blacklists the {module} module. Take that out of the "
             "boot loader's settings, and reboot."
         )
+    return None
+
+
+def how_to_get_regions(cards: Sequence[str]) -> str | None:
+    """The cure if the kernel found no room for a card's memory, so that no driver can take it."""
+    for card in cards:
+        # The first six rows are its regions: "0x00000000a0000000 0x00000000a0ffffff 0x40200"
+        text = files.read(f"{pci.DEVICES}/{card}/resource") or ""
+        rows = re.findall(r"0x([\da-f]+) 0x[\da-f]+ 0x([\da-f]+)", text)[:6]
+        regions = [(int(start, 16), int(flags, 16)) for start, flags in rows]
+        placed = [start and not flags & _UNSET for start, flags in regions if flags & _MEMORY]
+        if rows and (len(placed) < 2 or not all(placed)):  # A GPU has registers, and memory.
+            return (
+                f"The GPU at {card} did not get its memory regions (BARs), so no driver can use "
+                'it. Turn on "Above 4G Decoding" in the firmware, or boot with `pci=realloc`. '
+                "Plug an external GPU in before booting."
+            )
     return None
 
 

@@ -7,7 +7,8 @@ from ..._backends import hpu, mlu, mps, musa, neuron, npu, tpu
 from ..._backends._numbered import NumberedNodes
 from ..._host import files
 from ..._records import Build, Inventory
-from ._cards import is_arm
+from ..environment import installers
+from ..environment.indexes import family, is_arm
 from ._contract import NUMBER, TEXT, BackendTools, Finding, Model
 
 _MPS_PLUGINS = {"jax": "jax-mps", "tensorflow": "tensorflow-metal"}
@@ -80,9 +81,11 @@ def _is_linux_on_a_mac() -> bool:
 def _suggest_mps_build(inventory: Inventory, build: Build) -> str:
     if build.toolkit:
         newest = "2.8" if mps.darwin_release()[0] >= 22 else "2.5"
-        return f'Upgrade macOS, or run `pip install "{build.package}=={newest}.*"`.'
+        names = family()
+        older = installers.install(f"torch=={newest}.*", *names[1:], instead_of=names)
+        return f"Upgrade macOS, or downgrade torch: {older}"
     if plugin := _MPS_PLUGINS.get(build.package):
-        return f"Run `pip install {plugin}`, in an arm64 Python."
+        return f"{installers.install(plugin)} It needs an arm64 Python."
     return f"Install an arm64 Python, and the arm64 build of {build.package} in it."
 
 

@@ -10,8 +10,9 @@ from ..._backends.rocm import _hip, _mask, _scan, can_run
 from ..._errors import InitError
 from ..._host import files, packages
 from ..._records import Build, Device, Inventory
+from ..environment import indexes, installers
 from . import _hsa
-from ._cards import TORCH_FAMILY, from_index, how_to_allow, idle_cards
+from ._cards import how_to_allow, idle_cards
 from ._contract import NOT_LISTED, NUMBER, TEXT, BackendTools, Finding, Model, listing_of, look_up
 
 # The GPUs that run the code of another, under HSA_OVERRIDE_GFX_VERSION.
@@ -19,7 +20,6 @@ _KIN = (("gfx900", "gfx902", "gfx909", "gfx90c"), "gfx101", "gfx103", "gfx110", 
 # These share the name gfx9 with the Vegas, and none runs the code of another.
 _INSTINCTS = ("gfx908", "gfx90a", "gfx94", "gfx95")
 _TOO_OLD = ("gfx7", "gfx8")
-_TORCH_INDEX = (7, 2)  # the newest ROCm for which PyTorch has an index
 _AMDS_OWN = "AMD's own builds, at rocm.docs.amd.com, cover more GPUs than PyTorch's."
 _DISTRIBUTIONS = {
     "jax": "jax-rocm7-plugin and jax-rocm7-pjrt",
@@ -64,7 +64,7 @@ def suggest_build(inventory: Inventory, build: Build) -> str:
     archs = [*dict.fromkeys(filter(None, (gpu.arch for gpu in gpus)))]
     if archs and all(arch.startswith(_TOO_OLD) for arch in archs):
         return ""
-    if package in TORCH_FAMILY:
+    if package in indexes.TORCH_FAMILY:
         return _for_torch(inventory, build)
     if build.archs:
         return (
@@ -78,11 +78,10 @@ def suggest_build(inventory: Inventory, build: Build) -> str:
 
 
 def _for_torch(inventory: Inventory, build: Build) -> str:
-    release = tuple(files.number(part) or 0 for part in (build.toolkit or "").split(".")[:2])
     if _missing.platform_without_files():
         advice = f"Install {build.package} as rocm.docs.amd.com describes for Windows and WSL2."
-    elif release < _TORCH_INDEX[: len(release)] or not build.archs:
-        advice = f"{from_index(build.package, 'rocm{}.{}'.format(*_TORCH_INDEX))} {_AMDS_OWN}"
+    elif indexes.release(build.toolkit) < indexes.release(indexes.ROCM.toolkit) or not build.archs:
+        advice = f"{indexes.from_index(build.package, indexes.ROCM)} {_AMDS_OWN}"
     else:
         advice = _AMDS_OWN
     # An override is for the whole process, so only torch's own code may decide it.
@@ -150,7 +149,7 @@ def _unread(builds: Sequence[Build]) -> Iterator[Finding]:
     is_unread = any(build.package == "torch" and not build.archs for build in builds)
     if is_unread and packages.fact("has_zstd", device_code.has_zstd) is False:
         problem = "Whether torch has code for this GPU was not checked: reading it may take zstd."
-        advice = "Run `pip install backports.zstd`, and then doctor again."
+        advice = f"{installers.install('backports.zstd')} Then run doctor again."
         yield Finding("rocm", "no-details", problem, advice, is_fault=False)
 
 

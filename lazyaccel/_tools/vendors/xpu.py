@@ -8,8 +8,9 @@ from ..._child import ask
 from ..._errors import InitError
 from ..._host import files
 from ..._records import Build, Inventory
+from ..environment import indexes
 from . import _level_zero
-from ._cards import TORCH_FAMILY, from_index, how_to_allow, idle_cards
+from ._cards import how_to_allow, idle_cards
 from ._contract import NOT_LISTED, TEXT, BackendTools, Finding, Model, listing_of, look_up
 
 LIBRARIES = "xpu.missing_libraries"
@@ -47,8 +48,8 @@ def explain(error: InitError) -> str:
 def suggest_build(inventory: Inventory, build: Build) -> str:
     if inventory.devices and all(gpu.arch in _BEFORE_ARC for gpu in inventory.devices):
         return ""
-    if build.package in TORCH_FAMILY:
-        return from_index(build.package, "xpu")
+    if build.package in indexes.TORCH_FAMILY:
+        return indexes.from_index(build.package, indexes.XPU)
     return f"Install Intel's plugin for {build.package}."
 
 

@@ -1,5 +1,9 @@
 """What doctor finds wrong with NVIDIA's driver, and with a build that is too new for it."""
 
+import os
+import re
+import stat
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
@@ -8,7 +12,8 @@ from ...._backends.cuda import _libcuda, _mask, _nvml, _scan
 from ...._backends.cuda._scan import major
 from ...._host import files, pci
 from ...._records import Build, Device, Inventory
-from .._cards import idle_cards
+from ...environment import installers
+from .._cards import how_to_allow, idle_cards
 from .._contract import Finding
 from ._cures import (
     REMEDIES,
@@ -21,6 +26,7 @@ from ._cures import (
     how_to_get_driver,
     how_to_get_libcuda,
     how_to_match,
+    how_to_prefer_mounted,
     how_to_revive,
     how_to_upgrade,
     is_antique,
@@ -64,7 +70,7 @@ def diagnose(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]
     yield from found
     if inventory.devices:
         yield from _idle_cards()
-        yield from _too_new(inventory, builds)
+        yield from list(_too_new(inventory, builds)) or _bindings_too_new(inventory)
         yield from _uvm_node()
     else:
         yield from _without_gpus(inventory, builds)
@@ -81,8 +87,9 @@ def _library(inventory: Inventory) -> Iterator[Finding]:
             "library-stub",
             f"The loader's libcuda is {library.path}, the toolkit's stub. It is only for linking, "
             "and every call to it fails with error 34.",
-            "Take the stub's folder out of LD_LIBRARY_PATH and /etc/ld.so.conf.d, and remove any "
-            "link to it named libcuda.so.1.",
+            how_to_prefer_mounted()
+            or "Take the stub's folder out of LD_LIBRARY_PATH and /etc/ld.so.conf.d, and remove "
+            "any link to it named libcuda.so.1.",
         )
     elif library.state != "found":
         problem = f"libcuda was not checked: {library.detail}."
@@ -144,7 +151,7 @@ def _without_nvml(is_explained: bool) -> Iterator[Finding]:
     old_causes = (cause for words, cause in _CAUSES_IN_OLD_SNAPSHOTS.items() if words in error)
     cause = said["cause"] if "cause" in said else next(old_causes, None)
     if cause in ("no-bindings", "no-child"):
-        advice = "Run `pip uninstall pynvml`, then `pip install --force-reinstall nvidia-ml-py`."
+        advice = installers.install("nvidia-ml-py", instead_of=["pynvml", "nvidia-ml-py"])
         if cause == "no-child":
             advice = f"If it is only slow, raise LAZYACCEL_TIMEOUT. {how_to_revive()}"
         problem = f"The GPUs' health and memory are not known, because {error}."
@@ -167,10 +174,8 @@ def _unknown_order() -> Finding:
     problem = "The GPUs are of mixed models, and it is not known which has which index"
     advice = f"Set {_scan.ORDER}=PCI_BUS_ID to number them as nvidia-smi does."
     if failure := _mask.driver_order().failure:
-        advice = "If the driver cannot start there, it cannot in your program. `lazyaccel verify` "
-        advice += "says why."
         problem += f": the child that asked the driver {failure}"
-    return Finding("cuda", "no-order", f"{problem}.", advice, is_fault=bool(failure))
+    return Finding("cuda", "no-order", f"{problem}.", advice, is_fault=False)
 
 
 def _idle_cards() -> Iterator[Finding]:
@@ -201,6 +206,18 @@ def _too_new(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]
             advice += " On a data-centre GPU, NVIDIA's cuda-compat package also serves."
         problem = f"{build.package} {objection}."
         yield Finding("cuda", "build-too-new", problem, advice, package=build.package)
+
+
+def _bindings_too_new(inventory: Inventory) -> Iterator[Finding]:
+    version = installers.version_of("cuda-python")
+    if (needed := major(version) or 0) > (runs := driver_cuda(inventory)) and needed in cuda.OLDEST:
+        problem = (
+            f"cuda-python {version} is for CUDA {needed}, and the driver runs only CUDA {runs}. "
+            "Its driver API works, but its runtime API fails with error 35."
+        )
+        advice = f"{installers.install(f'cuda-python=={runs}.*')} That downgrades it. To keep it, "
+        advice += f"{how_to_upgrade(inventory, needed)}."
+        yield Finding("cuda", "build-too-new", problem, advice, is_fault=False)
 
 
 def _ptx_too_new(build: Build, gpus: Sequence[Device]) -> str | None:
@@ -239,6 +256,14 @@ def _without_gpus(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Fin
         problem = f"{builds[0].package} was built for CUDA, but {inventory.reason}."
         advice = "If this machine has an NVIDIA GPU, install NVIDIA's driver in Windows."
         yield Finding("cuda", "no-driver", problem, advice, is_fault=False)
+    elif inventory.state == "absent" and (cure := _how_to_switch_on(builds)):
+        problem = "No NVIDIA GPU is on the bus, but one may have been switched off."
+        yield Finding("cuda", "no-driver", problem, cure, is_fault=False)
+
+
+def _how_to_switch_on(builds: Sequence[Build]) -> str | None:
+    is_expected = builds or files.exists("/usr/bin/nvidia-smi")
+    return how_to_allow("nvidia", []) if is_expected else None
 
 
 def _is_unlinked_under_wsl() -> bool:
@@ -253,7 +278,10 @@ def _shows_only_the_hosts_files() -> bool:
 
 
 def _uvm_node() -> Iterator[Finding]:
-    if not has_uvm() or files.can_use(_UVM):
+    if not has_uvm():
+        return
+    if files.can_use(_UVM):
+        yield from _stale_uvm_node()
         return
     effect = "Without it nvidia-smi works and CUDA does not."
     if files.exists(_UVM):
@@ -266,3 +294,26 @@ def _uvm_node() -> Iterator[Finding]:
     if may_appear:
         effect = "The first use of CUDA should create it."
     yield Finding("cuda", "no-uvm", f"There is no {_UVM}. {effect}", advice, not may_appear)
+
+
+def _stale_uvm_node() -> Iterator[Finding]:
+    """The module's major number can change at each boot, and a container's node may not follow."""
+    found = files.fact("cuda.uvm_major", _uvm_major)
+    listed = re.findall(r"(\d+) nvidia-uvm$", files.read("/proc/devices") or "", re.MULTILINE)
+    if type(found) is int and listed and str(found) not in listed:
+        problem = (
+            f"{_UVM} has the major number {found}, but the kernel's nvidia-uvm has {listed[0]}."
+        )
+        advice = (
+            f"On the host, run `sudo rm {_UVM}*` and `sudo nvidia-modprobe -u -c 0`. For a "
+            "container, make its CDI file anew, as by `sudo nvidia-ctk cdi generate "
+            "--output=/etc/cdi/nvidia.yaml`, and create the container again."
+        )
+        yield Finding("cuda", "no-uvm", problem, advice)
+
+
+def _uvm_major() -> int | None:
+    if sys.platform == "win32" or not os.path.exists(node := files.location(_UVM)):
+        return None
+    status = os.stat(node)
+    return os.major(status.st_rdev) if stat.S_ISCHR(status.st_mode) else None

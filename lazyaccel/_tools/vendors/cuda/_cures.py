@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from ...._backends.cuda import OLDEST, _libcuda, _scan, can_run, capability_of, runs
+from ...._backends.cuda import OLDEST, _libcuda, _scan, can_run, capability_of, is_before, runs
 from ...._backends.cuda._in_child import CuInitError
 from ...._backends.cuda._scan import FIRST_BRANCH, major
 from ...._errors import InitError
 from ...._host import files, pci
 from ...._records import Build, Inventory
-from .._cards import TORCH_FAMILY, from_index, how_to_allow, is_arm
+from ...environment import indexes, installers
+from ...environment.indexes import TORCH_FAMILY, is_arm
+from .._cards import how_to_allow, how_to_get_regions
 
 _NIX_LIBRARIES = "/run/opengl-driver/lib"
 WSL_LIBRARIES = "/usr/lib/wsl/lib"
@@ -19,6 +21,8 @@ _MOUNTED_LIBRARIES = (
     "/home/kubernetes/bin/nvidia/lib64",
     "/var/lib/nvidia/lib64",
     "/run/nvidia/driver/usr/lib/x86_64-linux-gnu",
+    "/run/nvidia/driver/usr/lib/aarch64-linux-gnu",
+    "/run/nvidia/driver/usr/lib64",
     "/usr/lib64-nvidia",
     "/.singularity.d/libs",
 )
@@ -47,22 +51,14 @@ REMEDIES = {
     "leave MIG mode with `nvidia-smi -mig 0`.",
     "excluded": "Remove NVreg_ExcludedGpus from the options in /etc/modprobe.d, and reboot.",
 }
-# PyTorch's indexes, the best first: the version of CUDA, and the code for x86-64 and for ARM.
-# Source: PYTORCH_RELEASES_CODE_CC in torch/cuda/__init__.py, and older releases' build scripts.
-_TORCH_INDEXES = {
-    "cu130": ("13.0", (75, 80, 86, 90, 100, 120), (80, 90, 100, 110, 120)),
-    "cu126": ("12.6", (50, 60, 70, 75, 80, 86, 90), (80, 90)),
-    "cu128": ("12.8", (75, 80, 86, 90, 100, 120), (80, 90, 100, 120)),
-    "cu118": ("11.8", (37, 50, 60, 70, 75, 80, 86, 90), ()),
-}
-_RETIRED_INDEXES = ("cu128", "cu118")  # They get no new releases.
 # Given the major version of CUDA: what to install, and the distributions that must go first.
-_PIP = {
-    "jax": ('--upgrade "jax[cuda{0}]"', "jax-cuda{0}-plugin jax-cuda{0}-pjrt"),
-    "cupy": ("cupy-cuda{0}x", "cupy-cuda{0}x"),
-    "mlx": ('--upgrade "mlx[cuda{0}]"', "mlx-cuda-{0}"),
-    "tensorflow": ('"tensorflow[and-cuda]"', ""),
+_WHEELS = {
+    "jax": ("jax[cuda{0}]", "jax jax-cuda{0}-plugin jax-cuda{0}-pjrt"),
+    "cupy": ("cupy-cuda{0}x", "cupy-cuda{0}x cupy"),
+    "mlx": ("mlx[cuda{0}]", "mlx mlx-cuda-{0}"),
+    "tensorflow": ("tensorflow[and-cuda]", ""),
 }
+_ON_CONDA_FORGE = (*TORCH_FAMILY, "jax", "cupy", "tensorflow", "onnxruntime")
 
 
 # The driver
@@ -72,7 +68,7 @@ def explain(error: InitError) -> str:
     """Why cuInit fails. Source: CUresult in NVIDIA's driver API reference."""
     match error.code if isinstance(error, CuInitError) else None:
         case 2:
-            return "The driver could not reserve its address space. Lift any `ulimit -v`."
+            return "The driver could not reserve memory. Look for a `ulimit -v`, or a lack of RAM."
         case 3 if has_uvm():
             return (
                 "In a fresh process, this usually means that the nvidia_uvm module failed to set "
@@ -121,9 +117,8 @@ def explain(error: InitError) -> str:
 def how_to_get_libcuda() -> str:
     if files.platform() == "win32":
         return "Reinstall NVIDIA's driver."
-    for folder in _MOUNTED_LIBRARIES:
-        if files.exists(f"{folder}/libcuda.so.1"):
-            return f"Add {folder} to LD_LIBRARY_PATH. The driver's libraries are there."
+    if folder := _mounted_folder():
+        return f"Add {folder} to LD_LIBRARY_PATH. The driver's libraries are there."
     if files.exists("/.singularity.d"):
         return "Start Apptainer with `--nv`. Without it the nodes show, and the libraries do not."
     if files.in_container():
@@ -145,6 +140,18 @@ def how_to_get_libcuda() -> str:
     )
 
 
+def _mounted_folder() -> str | None:
+    return next((each for each in _MOUNTED_LIBRARIES if files.exists(f"{each}/libcuda.so.1")), None)
+
+
+def how_to_prefer_mounted() -> str | None:
+    """The cure if the loader finds another libcuda than the one that the platform has mounted."""
+    folder = _mounted_folder()
+    if folder and not _libcuda.find().path.startswith(f"{folder}/"):
+        return f"Put {folder} first in LD_LIBRARY_PATH. The driver's own libraries are there."
+    return None
+
+
 def how_to_match() -> str:
     """The cure for libraries that are not the running driver's own."""
     if files.platform() == "win32":
@@ -154,6 +161,8 @@ def how_to_match() -> str:
             "Remove NVIDIA's Linux driver from this distribution, so that the loader finds the "
             f"Windows driver's libraries in {WSL_LIBRARIES}. Then run `wsl --shutdown`."
         )
+    if cure := how_to_prefer_mounted():
+        return cure
     if files.in_container():
         return (
             "If the host's driver was upgraded, reboot the host. Otherwise remove the image's own "
@@ -169,14 +178,7 @@ def how_to_get_driver(cards: Sequence[str]) -> str:
     """The cure for cards, given by their PCI addresses, that the driver has not taken."""
     if files.platform() == "win32" or _libcuda.is_wsl():
         return how_to_match()
-    if advice := how_to_allow("nvidia", cards):
-        if files.read("/etc/prime-discrete") == "off":
-            return (
-                "The laptop is set to its integrated GPU, which blacklists NVIDIA's driver. Run "
-                "`sudo prime-select on-demand`, and reboot."
-            )
-        return advice
-    if advice := _how_to_change_module(cards):
+    if advice := how_to_allow("nvidia", cards) or _how_to_change_module(cards):
         return advice
     if _scan.kernel_version():
         return f"{KERNEL_LOG} says why the driver left it. A new GPU often needs a newer driver."
@@ -255,7 +257,8 @@ def how_to_revive(cards: Sequence[str] | None = None) -> str:
     """The cure for cards that the driver lists and cannot start: by default, all that it lists."""
     if files.platform() == "win32" or _libcuda.is_wsl():
         return "Look at the GPU in Windows's Device Manager, and restart Windows."
-    if cure := _how_to_change_module(files.names(f"{_scan.PROC}/gpus") if cards is None else cards):
+    cards = files.names(f"{_scan.PROC}/gpus") if cards is None else cards
+    if cure := _how_to_change_module(cards) or how_to_get_regions(cards):
         return cure
     advice = (
         f"{KERNEL_LOG} says why, as in RmInitAdapter or an Xid. Reboot, and if it comes back "
@@ -282,30 +285,31 @@ def suggest_build(inventory: Inventory, build: Build) -> str:
 def replacement(inventory: Inventory, build: Build) -> tuple[str, int]:
     """How to get the best build, and the major version of CUDA that it needs, or else 0."""
     package, gpus, driver = build.package, capabilities(inventory), driver_cuda(inventory)
-    indexes = _torch_indexes(gpus)
-    has_index = gpus and package in TORCH_FAMILY and any(c <= driver for c in indexes.values())
+    index = _torch_index(inventory) if package in TORCH_FAMILY else None
+    has_index = gpus and index and (major(index.toolkit) or 0) <= driver
     if _libcuda.is_jetson() and not has_index:
         return f"Install a build of {package} for this JetPack. The usual ones lack Jetsons.", 0
     if files.platform() == "win32" and package in ("jax", "tensorflow", "mlx"):
         return f"{package} has no CUDA build for Windows. Run it under WSL2.", 0
     able = [cuda for cuda, oldest in OLDEST.items() if all(oldest <= gpu for gpu in gpus)]
-    if package in _PIP and package != "cupy":
+    if package in _WHEELS and package != "cupy":
         able = [cuda for cuda in able if cuda >= 12]
     if not able:
         return "", 0
     cuda = max((each for each in able if each <= driver), default=min(able))
-    if package in TORCH_FAMILY and indexes:
-        index = next((name for name in indexes if indexes[name] <= driver), [*indexes][-1])
-        return _from_index(package, index), indexes[index]
+    names = indexes.family(package) if package in TORCH_FAMILY else [package]
+    if package in _ON_CONDA_FORGE and installers.is_condas(names[0]):
+        return installers.from_conda_forge(names, cuda), cuda
+    if index:
+        return indexes.from_index(package, index), major(index.toolkit) or 0
     if package in TORCH_FAMILY and is_arm():
         compiling = _how_to_compile(build, gpus)
         return f"None of PyTorch's builds for ARM has code for this GPU. {compiling}", 0
     present = major(build.toolkit)
-    if package in _PIP:
-        wanted, unwanted = _PIP[package]
-        is_in_the_way = unwanted and present not in (None, cuda)
-        first = f"`pip uninstall {unwanted.format(present)}`, then " if is_in_the_way else ""
-        return f"Run {first}`pip install {wanted.format(cuda)}`.", cuda
+    if package in _WHEELS:
+        wanted, unwanted = _WHEELS[package]
+        in_the_way = unwanted.format(present).split() if present not in (None, cuda) else []
+        return installers.install(wanted.format(cuda), instead_of=in_the_way), cuda
     if present and present in able and present <= driver:  # The toolkit is not what is wrong.
         return _how_to_compile(build, gpus), 0
     if package == "onnxruntime":
@@ -315,21 +319,22 @@ def replacement(inventory: Inventory, build: Build) -> tuple[str, int]:
     return f"Install a build of {package} for CUDA {cuda}.", cuda
 
 
-def _torch_indexes(gpus: Sequence[tuple[int, int]]) -> dict[str, int]:
-    """The indexes whose builds for this processor run on all these GPUs, with CUDA's version."""
-    found = {}
-    for index, (cuda, on_x86, on_arm) in _TORCH_INDEXES.items():
-        archs = [f"sm_{n}" for n in (on_arm if is_arm() or _libcuda.is_jetson() else on_x86)]
-        if archs and all(any(runs(arch, gpu, cuda) for arch in archs) for gpu in gpus):
-            found[index] = major(cuda) or 0
-    return found
-
-
-def _from_index(package: str, index: str) -> str:
-    advice = from_index(package, index)
-    if index in _RETIRED_INDEXES:
-        advice += f" That index holds only older releases, so this may downgrade {package}."
-    return advice
+def _torch_index(inventory: Inventory) -> indexes.Index | None:
+    """The best index with code for all these GPUs, or else the one that asks least of a driver."""
+    gpus, fitting = capabilities(inventory), []
+    for index in indexes.CUDA:
+        archs = [
+            f"sm_{n}" for n in (index.on_arm if is_arm() or _libcuda.is_jetson() else index.on_x86)
+        ]
+        if "torchaudio" in indexes.family() and not index.has_torchaudio:
+            continue
+        if archs and all(any(runs(arch, gpu, index.toolkit) for arch in archs) for gpu in gpus):
+            fitting.append(index)
+    running = [each for each in fitting if (major(each.toolkit) or 0) <= driver_cuda(inventory)]
+    # A driver runs a later minor version too, but cannot compile its PTX.
+    newest = (_libcuda.newest_cuda(inventory) or "").removesuffix(".x")
+    whole = [each for each in running if not (each.is_retired or is_before(newest, each.toolkit))]
+    return next(iter(whole or running or fitting[::-1]), None)
 
 
 def _how_to_compile(build: Build, gpus: Sequence[tuple[int, int]]) -> str:

@@ -24,6 +24,7 @@ try:
 except ImportError:  # A vendored copy may have none of our dependencies.
     HAS_PACKAGING = False
 
+FRAMEWORKS = ("torch", "jax", "tensorflow", "paddlepaddle")  # that other packages extend
 _LONGEST_FILE = 16 << 20
 # Not "~orch-2.8.dist-info", which pip leaves behind when it is interrupted.
 _METADATA_FOLDER = re.compile(r"\w.*\.(dist|egg)-info")
@@ -45,6 +46,18 @@ def installed() -> dict[str, Distribution]:
         for each in map(Distribution, sorted(folders, key=os.path.getmtime, reverse=True)):
             found.setdefault(each.name, each)
     return dict(sorted(found.items()))
+
+
+def providers(module: str) -> list[Distribution]:
+    """The distributions that install a top-level module, its owner first."""
+    # Others may put files in its folder, as PoCL's wheel does in pyopencl's, or overwrite it.
+    return sorted(
+        (each for each in installed().values() if each.provides(module)),
+        key=lambda each: (
+            not each.name.startswith(module),
+            not all(map(each.owns_copy_at, each.libraries)),
+        ),
+    )
 
 
 class Distribution:
@@ -74,6 +87,20 @@ class Distribution:
         if self._lists_its_files:
             return package in self._tops
         return f"{self.name}-".startswith(f"{canonicalize_name(package)}-")  # as llama-cpp-python
+
+    @property
+    def installer(self) -> str:
+        """The tool that says that it installed this, such as "pip" or "conda"; or ""."""
+        return "".join(self._read("INSTALLER").lower().split()[:1])
+
+    def frameworks(self) -> set[str]:
+        """The frameworks that it extends."""
+        needs = (*self.requirements(), *self.implied_requirements())
+        return {need.name for need in needs if need.name in FRAMEWORKS}
+
+    def mentions(self) -> set[str]:
+        """The names of all that it requires, with any extra."""
+        return {need.name for need, _ in self._parsed}
 
     @property
     def is_c_library(self) -> bool:
