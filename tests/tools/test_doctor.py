@@ -376,7 +376,8 @@ def test_a_stub_under_the_unversioned_name_does_no_harm(healthy, build_libcuda, 
 @pytest.mark.parametrize(
     ("release", "why"), [(OLD, "older than the module"), ("580.105.08", "was upgraded")]
 )
-def test_libcuda_does_not_match_the_module(healthy, libcuda, release, why):
+def test_libcuda_does_not_match_the_module(healthy, libcuda, install, release, why):
+    install(torch_for(cuda="12.8"))  # It cannot run, and is not to blame.
     libcuda(release, 13000)
     report = Report()
     assert report.faults == ["library-mismatch"]

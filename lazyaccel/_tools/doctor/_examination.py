@@ -117,7 +117,7 @@ def _examine(name: str, tries: bool) -> Iterator[Finding]:
     outcome = tries and not is_explained and _is_worth_trying(name) and _trial.outcome(name)
     if isinstance(outcome, Finding):
         yield outcome
-    yield from _frameworks.examine(backend, found, built, [f for f in own if f.package])
+    yield from _frameworks.examine(backend, found, built, own)
 
 
 def _is_worth_trying(name: str) -> bool:

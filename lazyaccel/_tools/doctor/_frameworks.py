@@ -57,10 +57,13 @@ def examine(
     backend: Backend, found: Inventory, built: Sequence[Build], own: Sequence[Finding]
 ) -> Iterator[Finding]:
     """The findings about packages. `own` are those that the backend has made itself."""
-    about = list(own)
+    about = [finding for finding in own if finding.package]
+    # A backend objects to every build if its own library is at fault, and no other build helps.
+    is_explained = any(f.is_fault and f.code.startswith("library-") for f in own)
     if found.state == "available":
         for build in built:
-            about += _misses(backend, found, build, any(f.package == build.package for f in own))
+            is_told = is_explained or any(f.package == build.package for f in own)
+            about += _misses(backend, found, build, is_told)
     unable = {finding.package for finding in about if finding.is_fault}
     able = [build.package for build in built if build.package not in unable]
     for finding in about:
