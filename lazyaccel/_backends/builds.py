@@ -1,10 +1,4 @@
-"""What each installed package was built for, read from its files. Nothing is imported.
-
-Each reader returns the backends, with the toolkit version where the files give one.
-"""
-
-import os
-import sys
+"""What each installed package was built for, read from its files. Nothing is imported."""
 
 from .._host import files, hints, packages
 from .._host.cache import cached
@@ -13,8 +7,21 @@ from .catalogue import ADDED, CATALOGUE
 
 Toolkits = dict[str, str | None]
 
-# How packages spell "no". Paddle's is the string 'False'.
-_NO = ("", "None", "False", "OFF")
+# The backends that each package's own files can show.
+_OWN_BACKENDS = {
+    **dict.fromkeys(("torch", "jax"), ("cuda", "rocm", "xpu", "mps")),
+    "tensorflow": ("cuda", "rocm", "mps"),
+    "cupy": ("cuda", "rocm"),
+    "onnxruntime": ("cuda", "rocm", "npu"),
+    "paddle": ("cuda", "rocm"),
+    "mlx": ("cuda", "mps"),
+    "cuda-python": ("cuda",),
+    "pyopencl": ("opencl",),
+}
+PACKAGES = tuple(_OWN_BACKENDS)
+BINDINGS = ("cuda-python", "pyopencl")  # The other packages are frameworks.
+ASKABLE = ("torch", "mlx")  # in a child, by `framework`
+PARTS_OF_FRAMEWORKS = ("jaxlib", "jax_plugins", "cupyx", "cupy_backends", "nvidia")
 # The other frameworks compile kernels at run time, so what they ship sets no limit.
 _PRECOMPILED = ("torch", "onnxruntime", "paddle")
 _USUAL_LABELS = ("cu", "rocm", "git", "nv", "debian", "ubuntu", "computecanada", "with.pypi")
@@ -26,7 +33,7 @@ def is_built(backend: str, package: str) -> bool:
     ways = (CATALOGUE.get(backend) or ADDED[backend]).packages.get(package, ())
     if package not in PACKAGES and not ways:
         return backend in _code(package)
-    is_possible = package in PACKAGES and (ways or backend in _READERS[package][1])
+    is_possible = package in PACKAGES and (ways or backend in _OWN_BACKENDS[package])
     if is_possible and backend in build_of(package):
         return True
     has_add_on = any(all(map(packages.is_installed, filter(None, way))) for way in ways)
@@ -96,7 +103,7 @@ def torch_add_ons() -> list[str]:
 @cached
 def _is_a_vendors_torch() -> bool:
     def find() -> str:
-        version = _parse_setting(packages.read("torch", "version.py"), "__version__")
+        version = packages.parse_setting(packages.read("torch", "version.py"), "__version__")
         return (version or "").partition("+")[2]
 
     # "metax3.1" is a vendor's, unlike "cu130" or a commit's hash.
@@ -128,14 +135,18 @@ def module_of(package: str) -> str:
 
 def possible_backends(package: str) -> tuple[str, ...]:
     """The built-in backends that one of PACKAGES can be built for."""
-    own = _READERS[package][1]
+    own = _OWN_BACKENDS[package]
     return tuple(name for name, row in CATALOGUE.items() if name in own or package in row.packages)
 
 
 @cached
 def build_of(package: str) -> Toolkits:
     """The backends that a package's own files show, each with its toolkit version or None."""
-    return files.machine().recall("builds", package, _READERS[package][0])
+    if package == "torch":
+        return files.machine().recall("builds", package, _torch)
+    from ._readers import READERS
+
+    return files.machine().recall("builds", package, READERS[package])
 
 
 def _code(package: str) -> "dict[str, dict[str, hints.Any]]":
@@ -178,56 +189,20 @@ def _parse_gencode(header: str) -> list[str]:
     return list(dict.fromkeys(arch for arch in archs if arch.startswith(("sm_", "compute_"))))
 
 
-def _parse_setting(source: str, name: str) -> str | None:
-    """A top-level constant's value without quotes; None if it is missing or says no."""
-    # cuda: Optional[str] = '13.0'
-    # cuda_version     = 'False'
-    for line in source.split("\n"):
-        if line.startswith(name):
-            target, _, value = line.partition("=")
-            if target.partition(":")[0].strip() == name:
-                value = value.partition("#")[0].strip().strip("'\"")
-                return None if value in _NO else value
-    return None
-
-
-def _settings(source: str, **names: str) -> Toolkits:
-    values = {backend: _parse_setting(source, name) for backend, name in names.items()}
-    return {backend: value for backend, value in values.items() if value}
-
-
-def _by_prefix(entries: list[str], **prefixes: str | tuple[str, ...]) -> Toolkits:
-    return {
-        backend: None
-        for backend, prefix in prefixes.items()
-        if any(entry.startswith(prefix) for entry in entries)
-    }
-
-
-def _number_after(prefix: str, entries: list[str]) -> str | None:
-    """The greatest version that follows `prefix`: 12 in "cupy_cuda12x"."""
-    rests = (entry[len(prefix) :] for entry in entries if entry.startswith(prefix))
-    return max((rest[:2] for rest in rests if rest[:2].isdigit()), default=None)
-
-
-def _versioned(build: Toolkits, version: str | None) -> Toolkits:
-    return {**build, "cuda": version} if "cuda" in build else build
-
-
-def _on_apple_silicon() -> bool:
-    return sys.platform == "darwin" and os.uname().machine == "arm64"
-
-
 def _torch() -> Toolkits:
+    names = {"cuda": "cuda", "rocm": "hip", "xpu": "xpu"}
     if source := packages.read("torch", "version.py"):
-        build = _settings(source, cuda="cuda", rocm="hip", xpu="xpu")
+        versions = {
+            backend: packages.parse_setting(source, name) for backend, name in names.items()
+        }
+        build: Toolkits = {backend: version for backend, version in versions.items() if version}
     elif libraries := packages.entries("torch", "lib"):
-        libraries = [name.removeprefix("lib") for name in libraries]
-        build = _by_prefix(libraries, cuda="torch_cuda.", rocm="torch_hip.", xpu="torch_xpu.")
+        stems = {name.removeprefix("lib").partition(".")[0] for name in libraries}
+        build = {backend: None for backend, name in names.items() if f"torch_{name}" in stems}
     else:
         return {}
-    if _on_apple_silicon():  # version.py has no field for it, and every such wheel has it
-        build["mps"] = _oldest_macos(_parse_setting(source, "__version__") or "")
+    if packages.is_apple_silicon():  # version.py has no field for it, and every such wheel has it
+        build["mps"] = _oldest_macos(packages.parse_setting(source, "__version__") or "")
     return build
 
 
@@ -235,101 +210,3 @@ def _oldest_macos(torch_version: str) -> str | None:
     """What a torch needs for MPS, where that is known. pip installs it on older systems too."""
     release = [files.number(part) or 0 for part in torch_version.split(".")[:2]]
     return "14.0" if release >= [2, 9] else "13.0" if release == [2, 8] else None
-
-
-def _jax() -> Toolkits:
-    if not packages.is_installed("jax"):
-        return {}
-    plugins = packages.entries("jax_plugins")
-    build = _by_prefix(
-        plugins,
-        cuda="xla_cuda",
-        rocm="xla_rocm",
-        xpu=("xla_oneapi", "intel_"),
-        mps=("metal", "mps"),
-    )
-    return _versioned(build, _number_after("xla_cuda", plugins))
-
-
-def _tensorflow() -> Toolkits:
-    # OrderedDict([('cuda_version', '12.5.1'), ('is_cuda_build', True), ...]), or a dict of the same
-    source = packages.read("tensorflow", "python/platform/build_info.py")
-    for mark in "'\"()[]{},:":
-        source = source.replace(mark, " ")
-    words = source.split()
-    after = dict(zip(words, words[1:], strict=False))  # noqa: RUF007 (itertools is one more import)
-    build: Toolkits = {
-        name: None for name in ("cuda", "rocm") if after.get(f"is_{name}_build") == "True"
-    }
-    if words and _on_apple_silicon():
-        build |= _by_prefix(packages.distributions_beside("tensorflow"), mps="tensorflow_metal-")
-    version = after.get("cuda_version", "")
-    return _versioned(build, version if "." in version else None)  # Windows writes "64_112"
-
-
-def _cupy() -> Toolkits:
-    if not packages.is_installed("cupy"):
-        return {}
-    installed = packages.distributions_beside("cupy")
-    if build := _by_prefix(installed, rocm=("cupy_rocm", "amd_cupy")):
-        return build
-    # A conda or source build has no suffix. conda's has this file: {"cuda": "13.x", ...}
-    stated = packages.read("cupy", ".data/_wheel.json").replace(" ", "").split('"cuda"')[1:]
-    if version := _number_after("cupy_cuda", installed) or _number_after(':"', stated):
-        return {"cuda": version}
-    from . import device_code
-
-    paths = (path for path in device_code.libraries_of("cupy_backends") if "api/runtime." in path)
-    linked = (each.toolkits for each in device_code.read_all(paths, most_units=0).values())
-    return {name: major for each in linked for name, major in each.items()} or {"cuda": None}
-
-
-def _onnxruntime() -> Toolkits:
-    prefix = "onnxruntime_providers_"
-    providers = [name.partition(prefix)[2] for name in packages.entries("onnxruntime", "capi")]
-    build = _by_prefix(providers, cuda=("cuda", "tensorrt"), rocm=("rocm", "migraphx"), npu="cann")
-    source = packages.read("onnxruntime", "capi/build_and_package_info.py")
-    version = _parse_setting(source, "cuda_version")
-    if _parse_setting(source, "package_name") == "onnxruntime" and not version:
-        return {}  # The CPU wheel went over another, whose providers it left and cannot load.
-    return _versioned(build, version)
-
-
-def _paddle() -> Toolkits:
-    # Its xpu_* settings are for Kunlun, not Intel.
-    source = packages.read("paddle", "version/__init__.py")
-    return _settings(source, cuda="cuda_version", rocm="hip_version")
-
-
-def _mlx() -> Toolkits:
-    installed = packages.distributions_beside("mlx")
-    build = _by_prefix(installed, cuda="mlx_cuda", mps="mlx_metal")
-    build |= _by_prefix(packages.entries("mlx", "lib"), mps="mlx.metallib")
-    return _versioned(build, _number_after("mlx_cuda_", installed))
-
-
-def _cuda_python() -> Toolkits:
-    # No version: the driver API works on a driver of any age. Before 12.6 it was cuda/cuda.*.so.
-    return _by_prefix(packages.entries("cuda"), cuda=("bindings", "cuda.cp"))
-
-
-def _pyopencl() -> Toolkits:
-    return {"opencl": None} if packages.is_installed("pyopencl") else {}
-
-
-# Each package's reader, and the backends that it can find.
-_READERS = {
-    "torch": (_torch, ("cuda", "rocm", "xpu", "mps")),
-    "jax": (_jax, ("cuda", "rocm", "xpu", "mps")),
-    "tensorflow": (_tensorflow, ("cuda", "rocm", "mps")),
-    "cupy": (_cupy, ("cuda", "rocm")),
-    "onnxruntime": (_onnxruntime, ("cuda", "rocm", "npu")),
-    "paddle": (_paddle, ("cuda", "rocm")),
-    "mlx": (_mlx, ("cuda", "mps")),
-    "cuda-python": (_cuda_python, ("cuda",)),
-    "pyopencl": (_pyopencl, ("opencl",)),
-}
-PACKAGES = tuple(_READERS)
-BINDINGS = ("cuda-python", "pyopencl")  # The other packages are frameworks.
-ASKABLE = ("torch", "mlx")  # in a child, by `framework`
-PARTS_OF_FRAMEWORKS = ("jaxlib", "jax_plugins", "cupyx", "cupy_backends", "nvidia")

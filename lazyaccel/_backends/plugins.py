@@ -4,7 +4,7 @@ It is imported only when there is one.
 """
 
 from _thread import get_ident
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from importlib import import_module
 
 from .._errors import LazyAccelError
@@ -26,7 +26,6 @@ _FIELD_TYPES = {
     **dict.fromkeys(("integrated", "confidential"), bool),
 }
 
-_DECLARED = ("name", "device_type", "dist_backend", *vars(Vendor()))
 
 _loaded = UntilRefresh()  # what each plugin's import gave, by name
 
@@ -119,7 +118,7 @@ class Guarded(Backend):
     def __init__(self, backend: Backend) -> None:
         _check_declarations(backend)
         self.backend = backend
-        vars(self).update({field: getattr(backend, field) for field in _DECLARED})
+        vars(self).update({field: getattr(backend, field) for field in ("name", *_DECLARATIONS)})
         self.masks, self.settings = tuple(backend.masks), tuple(backend.settings)
         # With no package named, the plugin is itself the binding, and so is always built.
         self.packages = dict(backend.packages) or {f"{self.name} plugin": ""}
@@ -143,11 +142,7 @@ class Guarded(Backend):
         return found
 
     def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
-        try:
-            variables: dict[str, str] = self._call("restrict", _variables_fault, devices)
-        except PluginError as error:
-            raise LazyAccelError(str(error)) from error
-        return variables
+        return dict(self._call("restrict", _variables_fault, devices))
 
     def free_memory(self, inventory: Inventory) -> tuple[int | None, ...]:
         unknown = super().free_memory(inventory)
@@ -242,31 +237,40 @@ def _check_declarations(backend: object) -> None:
         raise ValueError(f"a backend's name is a lower-case identifier, unlike {name!r}")
     if type(backend).scan is Backend.scan:
         raise TypeError(f"the backend {name!r} does not define scan()")
-    if not isinstance(backend.device_type, str | None) or not isinstance(backend.dist_backend, str):
-        raise TypeError(f"{name}'s device_type and dist_backend must be strings")
-    for field in ("masks", "settings"):
-        variables = getattr(backend, field)
-        if not isinstance(variables, tuple | list) or not all(map(_is_identifier, variables)):
-            raise TypeError(f"{name}'s {field} must be a tuple of variables' names: {variables!r}")
-    for field in ("libraries", "modules"):
-        names = getattr(backend, field)
-        if not isinstance(names, tuple | list) or not all(isinstance(each, str) for each in names):
-            raise TypeError(f"{name}'s {field} must be a tuple of names: {names!r}")
-    if not isinstance(backend.renamed_by, str) or not isinstance(backend.runtime, str):
-        raise TypeError(f"{name}'s renamed_by and runtime must be strings")
-    pairs = backend.sections.items() if hasattr(backend.sections, "items") else [(None, None)]
-    if not all(isinstance(start, str) and layout in _FORMATS for start, layout in pairs):
-        raise TypeError(f"{name}'s sections must map each name to one of {_FORMATS}")
-    pairs = backend.packages.items() if hasattr(backend.packages, "items") else [(None, None)]
-    if not all(isinstance(package, str) and _is_identifier(module) for package, module in pairs):
-        raise TypeError(
-            f"{name}'s packages must map each package to a top-level module, as "
-            f"{{'torch': 'torch_{name}'}} does: {backend.packages!r}"
-        )
+    for field, (is_valid, expected) in _DECLARATIONS.items():
+        if not is_valid(value := getattr(backend, field)):
+            raise TypeError(f"{name}'s {field} must {expected}: {value!r}")
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str)
 
 
 def _is_identifier(value: object) -> bool:
     return isinstance(value, str) and value.isidentifier()
+
+
+def _all(is_valid: Callable[[object], bool]) -> Callable[[object], bool]:
+    return lambda items: isinstance(items, tuple | list) and all(map(is_valid, items))
+
+
+def _each_value(is_valid: Callable[[object], bool]) -> Callable[[object], bool]:
+    return lambda table: (
+        isinstance(table, Mapping)
+        and all(isinstance(key, str) and is_valid(value) for key, value in table.items())
+    )
+
+
+_DECLARATIONS: dict[str, tuple[Callable[[object], bool], str]] = {
+    "device_type": (lambda value: isinstance(value, str | None), "be a string"),
+    **dict.fromkeys(("dist_backend", "renamed_by", "runtime"), (_is_text, "be a string")),
+    **dict.fromkeys(
+        ("masks", "settings"), (_all(_is_identifier), "be a tuple of variables' names")
+    ),
+    **dict.fromkeys(("libraries", "modules"), (_all(_is_text), "be a tuple of names")),
+    "packages": (_each_value(_is_identifier), "map each package to a top-level module"),
+    "sections": (_each_value(_FORMATS.__contains__), f"map each name to one of {_FORMATS}"),
+}
 
 
 def _sign_fault(sign: object) -> str | None:

@@ -62,6 +62,23 @@ def entry_points(group: str, *, beside: str, named: str) -> list[str]:
     return [line for line in lines if "=" in line]
 
 
+def parse_setting(source: str, name: str) -> str | None:
+    """A top-level constant's value without quotes; None if it is missing or says no."""
+    # cuda: Optional[str] = '13.0'
+    # cuda_version     = 'False'
+    for line in source.split("\n"):
+        if line.startswith(name):
+            target, _, value = line.partition("=")
+            if target.partition(":")[0].strip() == name:
+                value = value.partition("#")[0].strip().strip("'\"")
+                return None if value in ("", "None", "False", "OFF") else value
+    return None
+
+
+def is_apple_silicon() -> bool:
+    return sys.platform == "darwin" and os.uname().machine == "arm64"
+
+
 def _is_installed(name: str) -> bool:
     spec = _find(name)
     # A bare folder of that name, such as a data folder, is an empty namespace package.

@@ -5,7 +5,6 @@ import sys
 import pytest
 
 import lazyaccel
-from lazyaccel._backends import builds
 from lazyaccel._host import files
 from lazyaccel._tools.snapshots import take
 from lazyaccel.testing import simulate
@@ -38,7 +37,7 @@ def torch_that(install, machine, monkeypatch, stand_in_calls):
 @pytest.fixture
 def virtual_mac(machine, monkeypatch):
     monkeypatch.setattr(files.machine(), "platform", "darwin")
-    monkeypatch.setattr(builds, "_on_apple_silicon", lambda: True)
+    monkeypatch.setattr("lazyaccel._host.packages.is_apple_silicon", lambda: True)
     kernel = "Darwin Kernel Version 24.1.0: root:xnu/RELEASE_ARM64_VMAPPLE"
     monkeypatch.setattr("lazyaccel._backends.mps._kernel", lambda: kernel)
 

@@ -5,7 +5,6 @@ import sys
 import pytest
 
 import lazyaccel
-from lazyaccel._backends import builds
 from lazyaccel._host import files as host_files
 from support import needs
 from support.running import shown
@@ -170,7 +169,7 @@ def test_jax_mps(install):
 )
 def test_torch_for_a_mac_gives_the_macos_that_it_needs(install, monkeypatch, version, macos):
     """pytorch#164943"""
-    monkeypatch.setattr(builds, "_on_apple_silicon", lambda: True)
+    monkeypatch.setattr("lazyaccel._host.packages.is_apple_silicon", lambda: True)
     install({"torch/__init__.py": TRAP, "torch/version.py": f"__version__ = {version!r}"})
     assert lazyaccel.builds("torch") == (lazyaccel.Build("torch", "mps", macos),)
 
