@@ -10,7 +10,7 @@ import textwrap
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from ._launching import PROGRAM_USAGE, add_program_arguments, add_question_option, program_in
+from . import _launching
 from ._output import AddCommand, add_json_option, say, say_json
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def _configure_check_import(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="import under lazyaccel.defer(), and fail on a call that needed a started driver too",
     )
-    add_question_option(parser)
+    _launching.add_question_option(parser)
     parser.add_argument(
         "--timeout", type=float, metavar="SECONDS", help="for each import (default: 120)"
     )
@@ -75,11 +75,12 @@ def _check_import(arguments: argparse.Namespace) -> int:
 
 
 def _configure_trace(parser: argparse.ArgumentParser) -> None:
-    parser.usage = f"%(prog)s [-h] [--json] [--defer] [--question NAME] {PROGRAM_USAGE}"
+    parser.usage = "%(prog)s [-h] [--json] [--defer] [--clean-workers] [--claim] [--question NAME]\n"
+    parser.usage += f"                       {_launching.PROGRAM_USAGE}"
     add_json_option(parser)
-    parser.add_argument("--defer", action="store_true", help="trace it as `lazyaccel run` runs it")
-    add_question_option(parser)
-    add_program_arguments(parser)
+    parser.add_argument("--defer", action="store_true", help="trace it under `run`, as the next options do too")
+    _launching.add_defer_options(parser)
+    _launching.add_program_arguments(parser)
 
 
 def _trace(arguments: argparse.Namespace) -> int:
@@ -89,15 +90,14 @@ def _trace(arguments: argparse.Namespace) -> int:
     program's.
     """
     from .._tools.culprits.trace import Trace, end_as
-    from .._tools.run.launch import deferring
 
     def on_event(event: Event, is_descendant: bool) -> None:
         as_json = json.dumps(event, default=vars)
         _report(as_json if arguments.json else _describe(event, is_descendant))
 
-    command, trace = program_in(arguments), Trace(on_event)
-    if arguments.defer or arguments.question:
-        os.environ.update(deferring(arguments.question))
+    command, trace = _launching.program_in(arguments), Trace(on_event)
+    if arguments.defer or arguments.question or arguments.clean_workers or arguments.claim:
+        os.environ.update(_launching.defer_variables(arguments))
     try:
         returncode = trace.run(command)
     except OSError as error:

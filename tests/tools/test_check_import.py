@@ -503,6 +503,53 @@ def test_every_line_is_listed_also_behind_a_question_and_after_a_real_start(chec
 
 
 @pytest.mark.slow
+def test_a_replacement_that_would_leave_a_start_is_not_offered(check):
+    _, found = check("import torch\n" + "torch.cuda.is_available()\n" * 2, files=SMALL_TORCH)
+    assert found["starts"][0]["advice"].startswith("lazyaccel.defer() cures this")
+    assert check("import torch\n" + "torch.cuda.is_available()\n" * 2, "--defer")[0] == 0
+    _, found = check("import torch\ntorch.cuda.is_available() and torch.cuda.init()")
+    assert found["starts"][0]["advice"].startswith("lazyaccel.defer() does not cure this")
+
+
+@pytest.mark.slow
+def test_the_users_incurable_line_comes_before_a_librarys_question(check, install, monkeypatch):
+    library = "import torch\ntorch.cuda.is_available()\ndef encode():\n    torch.cuda.init()"
+    site = install({**SMALL_TORCH, "site-packages/eager.py": library})
+    monkeypatch.setenv("PYTHONPATH", str(site / "site-packages"), prepend=":")
+    _, found = check("import eager\n\neager.encode()")
+    assert (culprit(found), other_lines(found)) == (("cuda", "subject.py", 3), [2])
+    advice = found["starts"][0]["advice"]
+    assert "only in the workers" in advice
+    assert "use `lazyaccel run` too" in advice
+    assert check("import eager\ndef work():\n    eager.encode()", "--defer")[0] == 0
+
+
+def test_a_module_that_first_looks_for_the_gpus_files_or_nvidia_smi_finds_them(check):
+    source = """\
+        import ctypes, glob, os, pathlib, shutil, subprocess
+        def smi(words): return subprocess.check_output(f"nvidia-smi {words}", shell=True).decode()
+        assert os.path.exists("/dev/nvidiactl") and os.access("/dev/nvidia0", os.R_OK)
+        assert pathlib.Path("/dev/nvidia-uvm").exists() and os.path.exists("/dev/null")
+        assert len(glob.glob("/dev/nvidia[0-9]*")) == 1 == len([*pathlib.Path("/dev").glob("*ctl")])
+        assert len(os.listdir("/proc/driver/nvidia/gpus")) == 1
+        assert "NVRM" in open("/proc/driver/nvidia/version").read()
+        assert shutil.which("nvidia-smi") and "CUDA Version" in smi("")
+        assert smi("-L").startswith("GPU 0: NVIDIA H100")
+        assert smi("--query-gpu=count,memory.total --format=csv,noheader,nounits") == "1, 81920\\n"
+        shutil.copy2(__file__, f"{__file__}.copy")
+        ctypes.CDLL("libcuda.so.1").cuInit(0)
+    """
+    code, found = check(source, "--defer")
+    assert (code, found["problem"], culprit(found)) == (1, None, ("cuda", "subject.py", 12))
+
+
+def test_a_question_that_nvidia_smis_stand_in_cannot_answer_never_passes(check):
+    code, found = check("import os; os.system('nvidia-smi topo -m')")
+    assert code == 2
+    assert "nvidia-smi topo -m" in found["problem"]
+
+
+@pytest.mark.slow
 def test_the_users_own_line_gets_the_replacement_first(check):
     _, found = check("import torch\ntorch.cuda.is_available()", files=SMALL_TORCH)
     advice = found["starts"][0]["advice"]

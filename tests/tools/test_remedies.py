@@ -118,7 +118,8 @@ app = celery.Celery(broker="memory://")
 @app.task
 def task(server):
     gpu.report()
-    os.kill(server, 15)
+    os.kill(server, 9)  # An orderly end takes many seconds.
+    os._exit(0)
 @celery.signals.worker_ready.connect
 def ready(**_):
     task.delay(os.getpid())
@@ -137,7 +138,8 @@ def test_celery_uses_its_own_setting(tmp_path):
 
 
 RQ = """
-import gpu, redis, rq, rq.cli, sys
+import gpu, os, redis, rq, rq.cli, sys
+rq.Worker.teardown = lambda worker: os._exit(0)  # Its own can wait for a minute.
 for _ in range(2):
     rq.Queue(connection=redis.from_url(sys.argv[3])).enqueue(gpu.report)
 rq.cli.main()

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Container, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from ..._backends import registry
@@ -97,27 +98,32 @@ def _with_trial(
     """Blame the line that matters most, and advise only what would end the fault."""
     found = trial.check
     cured = False if found.starts or found.refusals else None if found.problem else True
-    lasting = next((each for each in found.starts if each.backend == start.backend), None)
     known = {start.culprit, *(line for name, line in lines if name == start.backend)}
-    on_defer = _on_defer(found, questions)
-    # What is left under defer() needs the reader's edit, so it comes before a library's question.
-    subject = lasting if lasting and not questions else start
-    culprit = subject.culprit
-    if subject is lasting:
-        known.discard(culprit)
-        culprit = next((each for each in subject.calls[::-1] if not is_library(each.path)), culprit)
-        if is_library(start.culprit.path):
-            start = subject.replace(culprit=culprit)
-        known.add(culprit)
+    left = [each for each in found.starts if each.backend == start.backend and not questions]
+    to_edit = _as_the_users(left[0]) if left else start
+    if left:
+        known = known - {left[0].culprit} | {to_edit.culprit}
+    if is_library(start.culprit.path):  # Its question matters less than what defer() leaves.
+        start = to_edit
     others = sorted(known - {start.culprit}, key=lambda each: (each.path, each.line or 0))
     # Another call in the place of one line is no fix if a second line starts the runtime too.
-    instead = None if others or found.refusals else subject.replacement
-    advice = cures.advise(culprit.path, instead, on_defer, is_cure=bool(cured or questions))
-    if subject is lasting and others and trial.lines != trial.starting_lines:
+    instead = None if others or found.refusals else to_edit.replacement
+    on_defer = _on_defer(found, questions)
+    advice = cures.advise(to_edit.culprit.path, instead, on_defer, is_cure=bool(cured or questions))
+    if left and others and trial.lines != trial.starting_lines:
         advice += " If you move it, use `lazyaccel run` too, for the lines that only ask."
     return start.replace(
         advice=advice, other_lines=tuple(others), cured_by_defer=cured, questions=questions
     )
+
+
+def _as_the_users(start: Start) -> Start:
+    """If a library's function uses the device for the user's line, blame that line."""
+    if start.replacement or not is_library(start.culprit.path):
+        return start
+    callers = takewhile(lambda line: line != start.culprit, start.calls)
+    own = [line for line in callers if not is_library(line.path)]
+    return start.replace(culprit=own[-1]) if own else start
 
 
 def _on_defer(trial: ImportCheck, questions: tuple[str, ...]) -> str:
