@@ -75,10 +75,10 @@ def _check_import(arguments: argparse.Namespace) -> int:
 
 
 def _configure_trace(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--json] [--defer] [--clean-workers] [--claim] [--question NAME]\n"
-    parser.usage += f"                       {_launching.PROGRAM_USAGE}"
+    parser.usage = "%(prog)s [-h] [--json] [--defer] [--clean-workers] [--claim]\n"
+    parser.usage += f"{'':23}[--question NAME] {_launching.PROGRAM_USAGE}"
     add_json_option(parser)
-    parser.add_argument("--defer", action="store_true", help="trace it under `run`, as the next options do too")
+    parser.add_argument("--defer", action="store_true", help="trace it as `run` would run it")
     _launching.add_defer_options(parser)
     _launching.add_program_arguments(parser)
 

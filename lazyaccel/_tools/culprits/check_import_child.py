@@ -205,14 +205,9 @@ def _describe(name: str, module: str, importing: list[ModuleSpec]) -> Start | No
     if not certain and name not in watcher.traps:  # Signs that cannot tell are judged at the end.
         return None
     stack = tracker.origins.get(name)
-    importer = threading.main_thread().ident or 0
-    if stack and threading.get_ident() == importer:
-        frames = importers_frames = _from_the_import_on(stack)
-    else:
-        importers_frames = _from_the_import_on(stacks.capture(sys._current_frames()[importer]))
-        frames = list(stack or importers_frames)
-
-    imports = tuple(_step(spec, importers_frames) for spec in tuple(importing))
+    is_native = stack is not None and not stack  # The main thread is then reporting for it.
+    frames = _from_the_import_on(stacks.capture() if is_native else stack or [])
+    imports = tuple(_step(spec, frames) for spec in tuple(importing))
     if not imports:
         imports = (Import(module, getattr(sys.modules.get(module), "__file__", None), None),)
     blamed = stacks.culprit(StackSummary(frames))
@@ -224,7 +219,7 @@ def _describe(name: str, module: str, importing: list[ModuleSpec]) -> Start | No
         culprit,
         imports,
         tuple(map(Line.of, frames[tops[-1] if tops else 0 :])),
-        stack is not None and not stack,
+        is_native,
         "",  # The parent gives it, once it has tried defer().
         replacement(name, StackSummary(frames)),
     )
