@@ -112,6 +112,22 @@ def test_a_command_that_is_missing(command, code):
     assert done.stderr.startswith("lazyaccel: cannot run 'no-such-command'")
 
 
+@both
+@needs.linux
+def test_it_works_in_a_folder_that_has_been_deleted(tmp_path, command):
+    (gone := tmp_path / "gone").mkdir()
+    under = ["sh", "-c", 'rmdir "$PWD" && exec "$@"', "sh"]
+    done = cli(command, "env", sys.executable, "-", under=under, cwd=gone, input="print('ran')")
+    assert (done.returncode, done.stdout, without_report(done.stderr)) == (0, "ran\n", [])
+
+
+def test_run_loads_no_more_than_defer_does():
+    source = "import sys; print(*sys.modules)"
+    called = run("-c", f"import lazyaccel; lazyaccel.defer(); {source}").stdout.split()
+    more = set(cli("run", "-c", source).stdout.split()) - set(called)
+    assert more == {"lazyaccel._tools", "lazyaccel._tools.run", "lazyaccel._tools.run.startup"}
+
+
 ASKS = "import lazyaccel, torch; print(torch.cuda.is_available(), lazyaccel.is_fork_safe())"
 
 

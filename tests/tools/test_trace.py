@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support import acme, needs
+from support import acme, native, needs
 from support.running import cli, run
 from support.watching import CU_INIT, SMALL_TORCH, script
 
@@ -47,6 +47,13 @@ def test_in_words(script, working_cuda):
     assert f"cuda was started at {script.at('start')}\n    driver.cuInit(0)" in report
     assert f"CUDA_VISIBLE_DEVICES changed at {script.at('mask')} after cuda" in report
     assert f"forked at {script.at('fork')} after cuda" in report
+
+
+def test_an_extension_may_hold_the_gil_while_its_thread_starts_cuda(working_cuda, tmp_path):
+    path = native.library(tmp_path / "threaded.so", native.ON_A_THREAD)
+    done = cli("trace", "-c", f"import ctypes; ctypes.PyDLL('{path}').start_and_wait()")
+    assert done.stderr == "lazyaccel: cuda was started (the line is not known)\n"
+    assert done.returncode == 0
 
 
 def test_the_report_survives_a_killed_program(script, pocl):

@@ -190,6 +190,39 @@ def test_opencl_is_caught_without_pyopencl(script, debian_pocl):
     assert script(source, env={"OCL_ICD_VENDORS": debian_pocl}) == [1, "cl.clGetDeviceIDs"]
 
 
+OPENCL_ON_A_THREAD = """
+#include <dlfcn.h>
+#include <pthread.h>
+static unsigned count;
+static void *start(void *platform) {
+    void *cl = dlopen("libOpenCL.so.1", RTLD_NOW);
+    ((int (*)(int, void *, void *))dlsym(cl, "clGetPlatformIDs"))(1, &platform, 0);
+    ((int (*)(void *, long, int, void *, void *))dlsym(cl, "clGetDeviceIDs"))(
+        platform, 0xFFFFFFFF, 0, 0, &count);
+    return 0;
+}
+int count_and_wait(void) {
+    pthread_t thread;
+    pthread_create(&thread, 0, start, 0);
+    pthread_join(thread, 0);
+    return count;
+}
+"""
+
+
+@pytest.mark.parametrize("first", ["", "ctypes.CDLL('libOpenCL.so.1').clGetPlatformIDs(0, 0, 0)"])
+def test_opencl_works_on_a_native_thread_while_the_gil_is_held(
+    script, debian_pocl, tmp_path, first
+):
+    path = native.library(tmp_path / "threaded.so", OPENCL_ON_A_THREAD)
+    source = f"""
+        lazyaccel.watch()
+        {first}
+        show([ctypes.PyDLL("{path}").count_and_wait(), lazyaccel.is_fork_safe()])
+    """
+    assert script(source, env={"OCL_ICD_VENDORS": debian_pocl}, timeout=60) == [1, False]
+
+
 def test_nobody_is_blamed_for_what_started_before_watch(script, pocl):
     assert script("""
         import pyopencl

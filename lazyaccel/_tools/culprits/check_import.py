@@ -20,7 +20,7 @@ from ..._backends.base import Backend
 from ..._backends.plugins import Guarded
 from ..._channel import pipe
 from ..._child import Child, ChildError
-from ..._defer import check_question
+from ..._defer.switch import check_question
 from ..._detect import probe
 from ..._fork.stacks import is_library
 from ..._host.files import ROOT_VARIABLE

@@ -15,11 +15,11 @@ from itertools import dropwhile
 from traceback import FrameSummary, StackSummary, extract_tb, walk_stack
 from typing import Literal
 
-from ... import _defer as defer
 from ..._backends import registry
 from ..._channel import Channel
 from ..._defer import importing as imports_under_way
 from ..._defer._questions import listeners
+from ..._defer.switch import defer, is_on
 from ..._fork import stacks
 from ..._fork.tracker import tracker
 from ..._host import PACKAGE
@@ -107,7 +107,7 @@ def main(
     watcher.listeners.append(lambda name: send(start=_describe(name, module, importing)))
     watcher.repeat_listeners.append(lambda name: send(line=[name, _here(module)]))
     _on_reading(masks, lambda: send(has_read_mask=True))
-    send(already_deferred=defer.is_on())
+    send(already_deferred=is_on())
     if questions is not None:
         watcher.listeners.append(
             lambda name: send(candidates=cures.possible_questions(stacks.capture()))
@@ -117,7 +117,7 @@ def main(
         )
         for trap in watcher.traps.values():
             trap.refused = lambda call: send(refusal=Refusal(call, _here(module)))
-        defer.defer(*questions)
+        defer(*questions)
     machine = None if failures else stand_in_machine.show()
     if from_here:
         sys.path.insert(0, "")
