@@ -12,11 +12,11 @@ SERVERS = {
 }
 _POOLS = dict.fromkeys(
     ["multiprocessing.popen_fork", "multiprocess.popen_fork"],
-    "Start the program with `lazyaccel run --clean-workers`, so that its workers are not forked "
-    'from it. Where the code asks for "fork" by name, use lazyaccel.get_context() or "spawn".',
+    "Start the program with `lazyaccel run --clean-workers`, or take workers from "
+    'lazyaccel.get_context(). As with "spawn", the script needs an `if __name__ == "__main__":`.',
 )
 _NOTEBOOK = (
-    "Restart the kernel and fork before running that. Or install cloudpickle and take workers from "
+    "Restart the kernel and fork before running that. Or take workers from "
     "lazyaccel.get_context(), which is also a DataLoader's multiprocessing_context."
 )
 #: For a host that is not known.

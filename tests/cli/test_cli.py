@@ -70,7 +70,8 @@ def test_long_names_and_masks_fit_the_terminal(machine, install, columns):
     env = {"COLUMNS": columns, "CUDA_VISIBLE_DEVICES": ",".join(map(gpu_uuid, range(3)))}
     report, doctor = cli(env=env).stdout, cli("doctor", env=env).stdout
     assert ("Edition" in report, "fault (cuda)" in doctor) == (True, True)
-    assert max(map(len, (report + doctor).splitlines())) <= columns
+    lines = [line for line in (report + doctor).splitlines() if not line.strip().startswith("`")]
+    assert max(map(len, lines)) <= columns  # A command is never broken.
 
 
 def test_it_points_to_doctor_only_when_something_is_amiss():

@@ -62,6 +62,16 @@ def test_there_is_none_for_another_question_that_asks_torch_on_the_way(call):
     assert CudaTrap.advice.keys().isdisjoint(cures.called(stack))
 
 
+def test_a_model_that_is_moved_can_wait():
+    module = os.path.normpath(f"{SITE}/torch/nn/modules/module.py")
+    frames = [("/app.py", 1, "<module>", "model.to(gpu)"), (module, 1, "to", "")]
+    advice, is_cure = cures.guess(StackSummary.from_list(frames))
+    assert (is_cure, "`lazyaccel run`" in advice) == (True, True)
+    frames[1] = (module, 1, "_call_impl", "")
+    assert cures.guess(StackSummary.from_list(frames))[1] is False
+
+
+@pytest.mark.full
 @pytest.mark.wheels
 def test_each_name_in_the_advice_is_where_the_framework_defines_it():
     names = sorted(name for name in CudaTrap.advice if "." in name)
@@ -85,11 +95,12 @@ torch.cuda.get_device_capability(), torch.cuda.get_device_name(), torch.cuda.get
 torch.cuda.get_device_properties(0), torch.cuda.is_bf16_supported()
 torch.accelerator.is_available(), torch.accelerator.device_count()
 torch.get_device_module(), torch.__config__.show(), torch.utils._triton.has_triton()
+model = torch.nn.Linear(2, 2).to("cuda").half()
 """
 
 
 @pytest.mark.wheels
-def test_check_import_finds_the_usual_questions_clean_under_defer(install):
+def test_check_import_finds_the_usual_questions_and_a_model_clean_under_defer(install):
     install({"asks.py": QUESTIONS})
     done = cli("check-import", "--json", "--defer", "--timeout", "170", "asks", timeout=175)
     assert json.loads(done.stdout)["modules"][0]["verdict"] == "clean", done.stdout

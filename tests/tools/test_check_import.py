@@ -246,6 +246,7 @@ def test_a_start_before_the_import_is_not_blamed_on_it(check):
     assert "acme had started before the import" in found["problem"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("source", "line", "certain"),
     [
@@ -363,7 +364,7 @@ def test_the_assertion_fails_for_a_start_a_doubt_and_strict_output(install):
     assert os.environ == before
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_thread_that_never_ends_is_no_pass_but_an_idle_executor_is(check):
     never = "import threading; threading.Thread(target=threading.Event().wait).start()"
     assert check(never, "--timeout", "3")[0] == 2
@@ -380,7 +381,7 @@ def test_a_folder_without_code_never_passes(install):
     assert cli("check-import", "bare.guilty").returncode == 1
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["random", "signal", "json"])
 def test_a_module_named_like_one_that_the_child_has_imported(tmp_path, name):
     (tmp_path / f"{name}.py").write_text(CU_INIT)
@@ -431,7 +432,7 @@ def test_a_start_that_depends_on_the_mask(check, condition):
     assert (code, culprit(found)) == (1, ("cuda", "subject.py", 2))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "value"),
     [("CUDA_VISIBLE_DEVICES", "2,3"), ("CUDA_VISIBLE_DEVICES", ""), ("HIP_VISIBLE_DEVICES", "0")],
@@ -593,6 +594,7 @@ def test_a_refused_call_fails_only_under_defer_and_our_own_probes_never(install)
     ]
 
 
+@pytest.mark.full
 @pytest.mark.wheels
 def test_bitsandbytes_has_four_lines_and_defer_cures_them():
     (start,) = json.loads(cli("check-import", "--json", "bitsandbytes").stdout)["modules"][0][

@@ -75,7 +75,6 @@ def test_a_pool_gets_clean_workers_and_is_not_nagged(tmp_path, module):
     done = cli("run", main)
     advice = job_of(done)
     assert ("gunicorn" in advice, "lazyaccel" in done.stderr) == (False, False)
-    main.write_text(POOL.format(module=module, context=module))
     assert job_of(cli("run", *option_in(advice), main)) == "works"
     main.write_text(POOL.format(module=module, context=re.search(r"lazyaccel\S+\(\)", advice)[0]))
     assert job_of(run(main)) == "works"

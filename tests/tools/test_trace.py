@@ -130,6 +130,7 @@ def test_a_python_that_cannot_be_followed_is_no_all_clear(arguments):
     assert ALL_CLEAR not in done.stderr
 
 
+@pytest.mark.full
 @needs.linux
 @pytest.mark.parametrize(
     "start",
@@ -141,7 +142,6 @@ def test_a_python_that_cannot_be_followed_is_no_all_clear(arguments):
     ],
     ids=["shell", "env", "exec", "spawn"],
 )
-@pytest.mark.slow
 def test_nor_is_one_that_python_did_not_see_being_started(script, start):
     path = script.write(f"""
         import time
@@ -165,6 +165,7 @@ def test_a_python_beside_the_program_or_behind_a_shell_is_no_doubt():
     assert done.stderr == f"{ALL_CLEAR} this process\n"
 
 
+@pytest.mark.slow
 @needs.linux
 def test_no_all_clear_without_python_or_with_a_process_left_running():
     assert cli("trace", "true").stderr == "lazyaccel: no Python process was traced\n"
@@ -192,7 +193,7 @@ def test_the_report_survives_a_closed_stderr(working_cuda):
     assert done.stderr.startswith("lazyaccel: cuda was started at <string>:3\n")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("options", [[], ["-n", "2"]], ids=["captured", "xdist"])
 def test_pytest(working_cuda, tmp_path, options):
     if options:
@@ -209,7 +210,7 @@ def test_pytest(working_cuda, tmp_path, options):
     assert re.match(rf"lazyaccel: {process}cuda was started at .*test_it.py:2\n", done.stderr)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_dask(working_cuda, script):
     needs.module("distributed")
     path = script.write("""
@@ -224,6 +225,7 @@ def test_dask(working_cuda, script):
     assert re.search(rf"in process \d+, cuda was started at {script.at('start')}\n", report)
 
 
+@pytest.mark.full
 @pytest.mark.wheels
 def test_gunicorn_from_the_path(working_cuda, tmp_path):
     (command := tmp_path / "bin/gunicorn").parent.mkdir()

@@ -355,6 +355,7 @@ def test_blame_chooses_the_callers_line(frames, expected):
     assert stacks.blame(stack_of(frames)) == expected.replace("/", os.sep)
 
 
+@pytest.mark.full
 @pytest.mark.wheels
 def test_a_culprit_in_a_notebook_shows_the_cells_line(working_cuda, tmp_path):
     source = """if True:
