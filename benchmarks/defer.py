@@ -68,13 +68,13 @@ LABELS = (
 # Each copy that starts the driver adds a letter to a file.
 STARTS = """
 import ctypes, os, sys, lazyaccel
-from lazyaccel._defer import copies
-serve, log = copies._serve, open("starts", "w")
+from lazyaccel._defer import _copy
+serve, log = _copy._serve, open("starts", "w")
 def counting(*arguments):
     serve(*arguments)
     if ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0:
         os.write(log.fileno(), b"x")
-copies._serve = counting
+_copy._serve = counting
 lazyaccel.defer()
 import bitsandbytes
 from transformers import Trainer

@@ -10,21 +10,30 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
+from inspect import ismodule
 from types import SimpleNamespace
 from typing import Any
 
+from .._fork.advice import remedy
 from .._fork.policy import describe
 from .._fork.tracker import tracker
 from .._host.forks import after_fork
+from . import importing
 from ._intercept import Interception, can_intercept
 from ._likeness import describe_object
-from ._questions import Package, Question, catch_up, is_letting_through, let_through, locate
+from ._questions import Package, Question, catch_up, drain, is_letting_through, let_through
 from .copies import caller
 
 # The private names in a device module that this relies on.
 _STATE = {"_lazy_init", "_initialized", "_initialization_lock", "default_generators"}
-# The questions that call _lazy_init() themselves.
-_SET_UP = ("current_device", "get_device_properties", "can_device_access_peer", "mem_get_info")
+# The questions that call _lazy_init() themselves, and what they rest on.
+_ABOUT_MEMORY = ("mem_get_info", "set_per_process_memory_fraction")
+_SET_UP = (
+    *("current_device", "get_device_properties", "can_device_access_peer"),
+    *("get_sync_debug_mode", "get_per_process_memory_fraction", *_ABOUT_MEMORY),
+)
+_BENEATH = ("_lazy_init", "cudart", "_cudart", "_get_device_properties")
+_NATIVE_BENEATH = ("init", "getDevice", "canDeviceAccessPeer", "getMemoryInfo", "setMemoryFraction")
 # The readers of is_initialized() that need the truth while the set-up is owed.
 _CAN_WAIT = ("_lazy_init", "_lazy_call", "set_rng_state", "empty_cache")
 # The native functions that read the state without setting it up: mostly the allocator's.
@@ -38,81 +47,111 @@ _modules: dict[str, "_DeviceModule"] = {}  # by torch's name for the device
 
 def adapt_device_module(package: Package) -> None:
     row = package.row
-    (count,) = row.names(row.count)
-    if not can_intercept(getattr(*locate(count), None)):  # A build without this device lacks it.
-        return
+    (count,) = (each for each in row.questions if each.is_the_count)
+    if not can_intercept(getattr(sys.modules[count.module], count.name, None)):
+        return  # This build is not for this device.
     names = vars(sys.modules[row.module])
-    if names.keys() >= _STATE and can_intercept(names["_lazy_init"]):
-        package.install()
-        _modules[row.backends[0]] = _DeviceModule(package, package.questions[count])
-    else:  # Its set-up has another shape, so only the count is safe to defer.
-        package.defer(count, "lasting")
+    if not (names.keys() >= _STATE and can_intercept(names["_lazy_init"])):
+        package.defer(count)  # Its set-up has another shape, so only the count is safe to defer.
+        return
+    package.install()
+    device = _modules[row.backends[0]] = _DeviceModule(package, package.questions[count.name])
+    if row.module == "torch.cuda":
+        from . import _models
+
+        importing.after_import("torch.nn.modules.module", partial(_models.install, device))
 
 
 class _DeviceModule:
     def __init__(self, package: Package, count: Question) -> None:
         self.package = package
         self.module: Any = sys.modules[package.row.module]
-        questions = {name.partition(":")[2]: each for name, each in package.questions.items()}
-        self._lazy_init = questions["_lazy_init"]
-        self._memory = questions.get("mem_get_info")
         #: Whether the plain program would have something on a device by now, as a waiting model.
         self.holds_memory: Callable[[], bool] = lambda: False
+        self._native = sys.modules[count.entry.module]
+        self._lazy_init = package.questions["_lazy_init"]
         # Once set up, device_count() asks the runtime, which the set-up has started already.
-        self._count = Question(package, count.name, count.function, "lasting", ahead="")
+        self._count = Question(package, count.entry, count.function)
         self._count.starts = False
-        package.questions["count once set up"] = self._count  # so that a fork clears its answers
-        self._readers: list[Interception] = []
-        self._lazy_init.function.begin(self._start)
-        package.on_end.append(self._is_real)
+        self._has_readers = False
+        self._until_set_up: list[Interception] = []  # even if another library starts the runtime
         package.is_set_up, package.set_up = lambda: self.is_owed() or self._is_real(), self.set_up
-        for name, question in questions.items():
+        package.is_undermined = self._is_undermined
+        for name, question in package.questions.items():
+            function = question.function
             if name in _SET_UP:
-                question.function.begin(partial(self._put_when_set_up, question))
-            elif "memory_stats" in name:
-                question.function.begin(partial(self._put_if_owed, question))
+                function.begin(partial(self._put_when_set_up, question))
+            elif "memory" in name:
+                function.begin(partial(self._put_if_owed, question))
             elif name == "device_count":
                 question.starts = False  # Until its set-up, torch asks a management library.
-                question.function.begin(partial(self._device_count, question))
+                function.begin(partial(self._device_count, question))
             if name == "get_device_properties":
-                question.compute = partial(_described, question.function.original)
-        if function := package.take(f"{package.row.module}:set_device"):
-            function.begin(partial(self._set_device, function))
+                question.compute = partial(_described, function.original)
+            if name in ("_lazy_init", "device_count"):
+                package.on_end.remove(function.end)
+                self._until_set_up.append(function)
+        self._lazy_init.function.begin(self._start)
+        package.on_end.append(self._is_real)
+        if chooser := package.take("set_device"):
+            chooser.begin(partial(self._set_device, chooser))
 
     def set_up(self) -> None:
         """Raise or warn as torch's set-up would, and owe it."""
         self._lazy_init.put()
-        if self.is_owed() and not self._readers:
+        if self._is_real():  # No copy could answer.
+            self._start()
+        elif self.is_owed() and not self._has_readers:
             self._take_readers()
 
     def free_memory(self, index: int) -> int:
         """What a device has free, with nothing of this process's on it."""
-        return int(self._memory.put(index)[0]) if self._memory else 0
+        return int(self.package.questions["mem_get_info"].put(index)[0])
 
     def is_owed(self) -> bool:
         return self._lazy_init.name in self.package.debts() and not self._is_real()
 
-    def _put_if_owed(self, question: Question, *args: object, **kwargs: object) -> object:
+    def can_tell_memory(self) -> bool:
+        """Whether a copy's figures would be right. If not, this makes torch's own right."""
+        if holds_memory := self.holds_memory():
+            self._start()
+        return not holds_memory
+
+    def _is_undermined(self) -> bool:
+        """A test, or a package such as `spaces`, may have put its own runtime beneath torch."""
+        kind, homes = self.package.row.backends[0], {"torch", _top(self.module.__name__)}
+        native = (vars(self._native).get(f"_{kind}_{name}") for name in _NATIVE_BENEATH)
+        parts = filter(None, [*map(vars(self.module).get, _BENEATH), *native])
+        names = (p.__name__ if ismodule(p) else getattr(p, "__module__", "") for p in parts)
+        return any(_top(name) not in homes for name in names)
+
+    def _put_if_owed(self, question: Question, /, *args: object, **kwargs: object) -> object:
         """Before the set-up torch keeps no statistics, and says so without starting anything."""
-        if not self.is_owed():
+        if not self.is_owed() or not self.can_tell_memory():
             return question.function.original(*args, **kwargs)
         return self._put_by_index(question, *args, **kwargs)
 
-    def _put_when_set_up(self, question: Question, *args: object, **kwargs: object) -> object:
+    def _put_when_set_up(self, question: Question, /, *args: object, **kwargs: object) -> object:
+        needs_memory = question.entry.name in _ABOUT_MEMORY
+        if self._is_undermined() or (needs_memory and not self.can_tell_memory()):
+            return question.function.original(*args, **kwargs)
         self.set_up()
         return self._put_by_index(question, *args, **kwargs)
 
     def _put_by_index(self, question: Question, *args: object, **kwargs: object) -> object:
         """None, "cuda" and 0 are one device, whose answer the first copy has given already."""
-        if question.ahead == "(i)" and len(args) + len(kwargs) <= 1 and set(kwargs) <= {"device"}:
+        takes_a_device = question.entry.ahead == "for each device"
+        if takes_a_device and len(args) + len(kwargs) <= 1 and set(kwargs) <= {"device"}:
             device = args[0] if args else kwargs.get("device")
             if index_of := getattr(self.module, "_get_device_index", None):
                 return question.put(index_of(device, optional=True))
         return question.put(*args, **kwargs)
 
     def _device_count(self, question: Question, *args: object, **kwargs: object) -> object:
-        is_set_up = self.is_owed() and not args and not kwargs
-        return (self._count if is_set_up else question).put(*args, **kwargs)
+        if self.is_owed() and not args and not kwargs:
+            return self._count.put()
+        ask = question.function.original if self.package.has_ended else question.put
+        return ask(*args, **kwargs)
 
     def _set_device(self, function: Interception, *args: object, **kwargs: object) -> object:
         call = partial(function.original, *args, **kwargs)
@@ -143,8 +182,8 @@ class _DeviceModule:
             let_through(start)
         except RuntimeError as error:
             inherited = [each for each in tracker.hazards() if tracker.has_inherited(each.backend)]
-            if inherited and hasattr(error, "add_note"):  # from Python 3.11
-                error.add_note(f"lazyaccel: it was forked too late:\n{describe(inherited)}")
+            if inherited:
+                _add_note(error, f"lazyaccel: it was forked too late:\n{describe(inherited)}")
             raise
 
     def after_fork(self) -> None:
@@ -154,10 +193,11 @@ class _DeviceModule:
             self._lazy_init.function.begin(self._start)
 
     def _is_real(self) -> bool:
-        """Whether torch is really set up. From then on its readers are left alone."""
+        """Whether torch is really set up. From then on its functions are left alone."""
         is_real = self.module._initialized is True
-        while is_real and self._readers:
-            self._readers.pop().end()
+        is_done = is_real or (tracker.is_copy and self.package.has_ended)
+        for function in drain(self._until_set_up) if is_done else ():
+            function.end()
         return is_real
 
     def _pay(self) -> None:
@@ -171,7 +211,7 @@ class _DeviceModule:
 
     def _take_readers(self) -> None:
         module, pay, is_set_up = self.module, self._pay, self.package.is_set_up
-        native = locate(self._count.name)[0]
+        native, self._has_readers = self._native, True
         pattern = _NATIVE_READERS.format(self.package.row.backends[0])
         handlers: list[tuple[object, str, Callable[..., object]]] = [
             (module, "is_initialized", self._is_initialized),
@@ -180,14 +220,14 @@ class _DeviceModule:
         ]
         for owner, name, handler in handlers:
             if can_intercept(getattr(owner, name, None)):
-                self._readers.append(function := Interception(owner, name))
+                self._until_set_up.append(function := Interception(owner, name))
                 function.begin(partial(handler, function.original))
 
         class Unset:
             """Takes the place of False in `_initialized`, which `checkpoint` reads."""
 
             def __bool__(self) -> bool:
-                return sys._getframe(1).f_globals is not vars(module) and is_set_up()
+                return caller().f_globals is not vars(module) and is_set_up()
 
             def __repr__(self) -> str:
                 return "False"
@@ -219,8 +259,7 @@ class _DeviceModule:
     def _is_initialized(self, original: Callable[[], object]) -> bool:
         """It stays False for outside callers, whose fork guards read it."""
         reader = caller()
-        home = str(reader.f_globals.get("__name__")).partition(".")[0]
-        is_torch = home in ("torch", self.package.row.module.partition(".")[0])
+        is_torch = _top(reader.f_globals.get("__name__")) in ("torch", _top(self.module.__name__))
         if is_torch and reader.f_code.co_name in _CAN_WAIT:
             return original() is True
         self._pay_if_started()
@@ -243,6 +282,17 @@ class _DeviceModule:
             self.module._queued_calls.extend(filter(None, seeds.get_calls()))
             seeds.__init__()
         return original(on_the_first_device, **kinds)
+
+
+def _top(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def _add_note(error: BaseException, problem: str) -> None:
+    if sys.version_info >= (3, 11):
+        error.add_note(f"{problem}\n{remedy()}")
+    else:
+        error.args = (f"{error}\n{problem}\n{remedy()}",)
 
 
 def _described(function: Callable[..., object], *args: object, **kwargs: object) -> object:
@@ -274,25 +324,32 @@ def adapt_accelerator(package: Package) -> None:
     def empty_cache(module: _DeviceModule, call: Callable[[], object], *args: Any) -> object:
         return None if module.is_owed() and not args else call()
 
-    def memory_stats(module: _DeviceModule, call: Callable[[], object], *args: Any) -> object:
-        return questions["memory_stats"].put(*args) if module.is_owed() else call()
-
-    def get_memory_info(module: _DeviceModule, call: Callable[[], object], *args: Any) -> object:
-        module.set_up()
-        return questions["get_memory_info"].put(*args)
+    def ask(
+        question: Question, module: _DeviceModule, call: Callable[[], object], *args: Any
+    ) -> Any:
+        if "memory_stats" not in question.name:  # Without a set-up, torch keeps no statistics.
+            module.set_up()
+        return question.put(*args) if module.is_owed() and module.can_tell_memory() else call()
 
     package.install()
-    questions = {name.partition(":")[2]: each for name, each in package.questions.items()}
-    for handler in (memory_stats, get_memory_info):
-        if question := questions.get(handler.__name__):
-            question.function.begin(partial(handle, handler, question.function))
-    for handler in (current_device_index, set_device_index, current_stream, empty_cache):
-        if function := package.take(f"torch.accelerator:{handler.__name__}"):
+    for question in package.questions.values():
+        question.function.begin(partial(handle, partial(ask, question), question.function))
+    handlers = {
+        "current_device_index": current_device_index,
+        "set_device_index": set_device_index,
+        "current_stream": current_stream,
+        "empty_cache": empty_cache,
+        "empty_host_cache": empty_cache,
+    }
+    for name, handler in handlers.items():
+        if function := package.take(name):
             function.begin(partial(handle, handler, function))
 
 
 @after_fork
 def _after_fork() -> None:
+    if tracker.is_copy:
+        return
     atexit.register(_drop_the_inherited_pool)
     for module in _modules.values():
         module.after_fork()

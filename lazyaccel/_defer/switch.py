@@ -1,29 +1,28 @@
-"""Turns `defer()` on, and takes over each package of the table as it is imported."""
+"""Turns `defer()` on, and takes over each package of the table as it is imported.
 
+A .pth file may call it before the script's folder is on the path. So until such a package is
+imported, this loads no standard module that a file of the user's could stand in for.
+"""
+
+import gc
+import os
 import sys
-import warnings
-from importlib import import_module
+from _thread import get_ident
 
-from .._host import debug, forks, swallow
-from .._host.forks import is_being_imported, no_fork
+from .._host import PACKAGE, forks, swallow
 from . import importing
-from ._table import TABLE, Row, in_force
+from ._table import TABLE, Function, Row
 
-__all__ = ["TABLE", "check_question", "defer", "is_on"]
-
-_waiting: dict[str, list[Row]] = {}  # by the module that has yet to be imported
+_rows: list[Row] = []
+_paused: set[int] = set()  # the threads that have turned the collector off for their fork
 
 
 def defer(*questions: str) -> None:
     """Keep this process forkable until it really uses an accelerator.
 
     From now on, a question such as `torch.cuda.is_available()` is answered by the package itself,
-    in a disposable copy of this process. The first real use starts the runtime as always, and so
-    does a question that no copy could answer. Call it before the imports that ask. It imports no
-    framework.
-
-    `questions` are further functions to treat so, each named as "module:attribute". Name only
-    those that return plain data and are not called for their effects.
+    in a disposable copy of this process. `questions` are further functions to treat so, each named
+    as "module:attribute". Name only those that return plain data and have no effects.
 
     Raises:
         ValueError: A question's name is malformed.
@@ -34,23 +33,20 @@ def defer(*questions: str) -> None:
         >>> lazyaccel.is_fork_safe()
         True
     """
-    names = map(check_question, questions)
-    rows = [*TABLE, *(Row(name.partition(":")[0], lasting=name, backends=()) for name in names)]
-    with no_fork:
-        rows = [row for row in dict.fromkeys(rows) if row not in in_force]
-        in_force.extend(rows)
-        for row in rows:
-            _waiting.setdefault(row.module, []).append(row)
-        importing.listen(_adapt)
+    names = [check_question(each).split(":") for each in questions]
+    named = [Row(module, (Function(name),), backends=()) for module, name in names]
+    with forks.no_fork:
+        if not forks.is_deferring and sys.platform != "win32":
+            os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_in_child)
         forks.is_deferring = True
-    for module in [row.module for row in rows if sys.modules.get(row.module) is not None]:
-        if is_being_imported(module):
-            import_module(module)  # That waits if it is another thread that imports it.
-        _adapt(module)
+        rows = [row for row in dict.fromkeys([*TABLE, *named]) if row not in _rows]
+        _rows.extend(rows)
+    for row in rows:
+        importing.after_import(row.module, lambda row=row: _adapt(row))  # type: ignore[misc]
 
 
 def is_on() -> bool:
-    return bool(in_force)
+    return forks.is_deferring
 
 
 def check_question(name: str) -> str:
@@ -63,24 +59,33 @@ def check_question(name: str) -> str:
     return name
 
 
-def _adapt(module: str | None) -> None:
-    """Take over a module's functions as soon as it is imported, before anyone can call them."""
-    if module not in _waiting or sys.modules.get(module) is None:
-        return
-    from ._questions import Package, locate
+def _adapt(row: Row) -> None:
+    try:
+        from ._packages import adapt
+    except (ImportError, OSError) as error:  # Python was built without ctypes, say.
+        swallow(error)
+    else:
+        adapt(row)
 
-    for row in _waiting.pop(module, ()):
-        package = Package(row)
-        try:
-            adapter, _, function = row.adapter.partition(":")
-            if adapter:
-                getattr(import_module(f".{adapter}", __package__), function)(package)
-            else:
-                package.install()
-        except Exception as error:  # A version of another shape answers for itself.
-            package.end()
-            swallow(error)
-        debug(f"{module} has these questions deferred: {', '.join(package.questions) or 'none'}")
-        if row not in TABLE and not callable(getattr(*locate(row.lasting), None)):
-            text = f"defer() ignores {row.lasting!r}: that module has no such function"
-            warnings.warn(text, RuntimeWarning, stacklevel=3)
+
+def _pause() -> None:
+    """The hooks that run before `_in_child` could set off a collection."""
+    if gc.isenabled():
+        _paused.add(get_ident())
+        gc.disable()
+
+
+def _resume() -> None:
+    if get_ident() in _paused:
+        _paused.remove(get_ident())
+        gc.enable()
+
+
+def _in_child() -> None:
+    """Freeing the parent's garbage would call a runtime that is broken here, and abort."""
+    module = sys.modules.get(f"{PACKAGE}._fork.tracker")  # It is loaded if there can be a hazard.
+    if module and module.tracker.has_inherited():
+        gc.freeze()
+    if _paused:
+        _paused.clear()
+        gc.enable()

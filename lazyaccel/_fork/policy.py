@@ -152,7 +152,7 @@ def _unsafe_message(hazards: tuple[Hazard, ...]) -> str:
 def is_lasting_fork(event: str) -> bool:
     """Whether an audit event is a fork whose child goes on as Python. Call it from the hook."""
     if event != "os.forkpty":
-        return event == "os.fork" and not tracker.is_forking_a_copy()
+        return event == "os.fork"
     # pexpect, and so IPython's `!command`, gets a terminal this way and then calls exec.
     caller = sys._getframe(2)
     if caller.f_back and (caller.f_globals.get("__name__"), caller.f_code.co_name) == (

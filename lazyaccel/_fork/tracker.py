@@ -45,7 +45,6 @@ class Tracker:
         self.added: list[tuple[str, hints.Stage, int]] = []
         #: Whether this process is a disposable copy, made by `ask()` or `defer()`.
         self.is_copy = False
-        self._copying: set[int] = set()  # the threads that are forking one
         # A sign can disappear, but a runtime never becomes unstarted, so certain signs are kept.
         self._recorded: dict[str, Sign] = {}
         self._uncertain: dict[str, Sign] = {}  # as of the last look
@@ -73,16 +72,6 @@ class Tracker:
     def has_inherited(self, name: str | None = None) -> bool:
         """Whether this hazard, or else any, was inherited, as of the last look or fork."""
         return bool(self._inherited) if name is None else name in self._inherited
-
-    def fork_a_copy(self, fork: "hints.Any") -> int:
-        try:
-            self._copying.add(get_ident())
-            return int(fork())
-        finally:
-            self._copying.discard(get_ident())
-
-    def is_forking_a_copy(self) -> bool:
-        return get_ident() in self._copying
 
     def record(self, name: str, sign: Sign) -> None:
         """Remember a sign for good. Only a stronger one replaces it."""
@@ -137,7 +126,6 @@ class Tracker:
         )
 
     def inherit(self) -> None:
-        self.is_copy, self._copying = self.is_copy or self.is_forking_a_copy(), set()
         unread = dict.fromkeys(
             registry.backends() if self._pid in blind_forks else (), _NOT_LOOKED_AT
         )

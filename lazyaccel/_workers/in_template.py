@@ -32,7 +32,7 @@ from typing import Any, NoReturn
 assert sys.platform == "linux"
 # ruff: noqa: E402
 from .._channel import Channel, main as child_main
-from .._defer import defer
+from .._defer.switch import defer
 from .._fork.policy import fork_hazards
 from .._fork.threads import obstacle
 from .._host import PACKAGE

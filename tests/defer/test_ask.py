@@ -1,5 +1,6 @@
 """ask() brings back what came of a call, and leaves its host as it was."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -98,11 +99,13 @@ def test_what_cannot_be_called_is_refused():
 
 def test_with_no_memory_to_fork_it_says_so_and_leaks_nothing():
     code = """
-        import posix
+        import ctypes
+        from lazyaccel._defer import _copy
         def fork():
-            raise OSError(12, "Cannot allocate memory")
+            ctypes.set_errno(12)
+            return -1
         ask(int)
-        posix.fork, before = fork, os.listdir("/proc/self/fd")
+        _copy._with_gil.fork, before = fork, os.listdir("/proc/self/fd")
         try:
             ask(int)
         except lazyaccel.LazyAccelError as error:
@@ -156,7 +159,7 @@ def test_native_output_and_subprocesses_work_as_in_a_plain_call():
             return ctypes.CDLL(None).puts(b"inside") and sleeper.wait()
         ctypes.CDLL(None).puts(b"before")
         print(lazyaccel.ask(work))"""
-    assert run("-c", code).stdout == "before\ninside\nbytes\n-15\n"
+    assert run("-c", code).stdout == run("-c", code.replace("lazyaccel.ask(work)", "work()")).stdout
 
 
 def test_a_threaded_host_gets_answers_and_no_warning():
@@ -200,19 +203,27 @@ def test_the_hosts_exception_ends_the_copy(kind):
     assert shown(ASK, HAS_CHILDREN, code) == ["the host's", False]
 
 
-def test_an_exception_is_not_lost_in_a_fork_hook():
+def test_only_a_fork_of_the_programs_own_runs_its_hooks():
     code = """
-        def deadline(number, frame):
-            raise TimeoutError
-        signal.signal(signal.SIGUSR1, deadline)
-        threading.Thread(target=time.sleep, args=(60,), daemon=True).start()  # It takes the signal.
-        os.register_at_fork(before=lambda: (os.kill(os.getpid(), signal.SIGUSR1), time.sleep(0.2)))
-        try:
-            ask(int)
-        except TimeoutError:
-            show([signal.getsignal(signal.SIGUSR1) is deadline, has_children()])
+        ran = []
+        for moment in ("before", "after_in_parent", "after_in_child"):
+            os.register_at_fork(**{moment: lambda moment=moment: ran.append(moment)})
+        show([ask(lambda: ask(lambda: ran)), ran[:], ask(lambda: forked(lambda: ran))])
     """
-    assert shown(ASK, HAS_CHILDREN, code) == [True, False]
+    assert shown(ASK, code) == [[], [], ["before", "after_in_child"]]
+
+
+def test_log_records_reach_the_hosts_handlers(caplog):
+    def fail():
+        try:
+            raise KeyError("why")
+        except KeyError:
+            logging.getLogger("app").exception("no %s", "luck", extra={"what": fail, "code": 3})
+
+    lazyaccel.ask(fail)
+    (record,) = caplog.records
+    assert (record.name, record.getMessage(), record.code) == ("app", "no luck", 3)
+    assert "KeyError: 'why'" in caplog.text
 
 
 def test_a_signal_to_the_whole_group_runs_the_handler_in_the_host_alone():
@@ -226,11 +237,11 @@ def test_a_signal_to_the_whole_group_runs_the_handler_in_the_host_alone():
 
 
 def test_the_copy_dies_with_its_parent():
-    code = "import lazyaccel, os, time; lazyaccel.ask(lambda: (os.write(1, b'x'), time.sleep(60)))"
-    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as host:
-        assert host.stdout.read(1) == b"x"
+    code = "import lazyaccel, os, time; lazyaccel.ask(lambda: (os.write(2, b'x'), time.sleep(60)))"
+    with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE) as host:
+        assert host.stderr.read(1) == b"x"
         host.kill()
-        assert host.communicate(timeout=30)[0] == b""  # The copy holds the pipe while it lives.
+        assert host.communicate(timeout=30)[1] == b""  # The copy holds the pipe while it lives.
 
 
 @pytest.mark.wheels

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lazyaccel._defer import TABLE
+from lazyaccel._defer._table import TABLE
 from support import needs
 from support.deferring import DEFER, DEFERRED, GPUS, small_torch, times_asked
 from support.running import HOME, run, shown
@@ -13,6 +13,21 @@ __all__ = ["times_asked"]  # a fixture
 def test_it_imports_no_framework():
     code = "import lazyaccel; lazyaccel.defer(); lazyaccel.current(); show('torch' in sys.modules)"
     assert shown(code) is False
+
+
+def test_it_loads_no_module_that_a_script_could_replace():
+    """A .pth file calls it before the script's folder is on the path."""
+    code = f"""if True:
+        import os, sys
+        sys.path.append({str(HOME)!r})
+        before = set(sys.modules)
+        import lazyaccel
+        lazyaccel.defer()
+        for name in sys.modules.keys() - before:
+            is_built_in = sys.modules[name].__spec__.origin in ("built-in", "frozen")
+            is_built_in or name.startswith("lazyaccel") or print(name)
+        print(len(sys.modules.keys() - before) < 15)"""
+    assert run("-S", "-c", code).stdout == "True\n"
 
 
 @pytest.mark.parametrize("name", ["gpus", "gpus:", "gpus.count", "a b:c", "gpus:count()", len])
@@ -104,12 +119,93 @@ def test_after_somebodys_start_the_package_answers_and_nobody_is_blamed(times_as
     assert shown(DEFERRED, code) == [0, 2, None]
 
 
-def test_a_fork_that_is_refused_does_not_fail_the_question(times_asked):
+def test_a_mask_that_only_c_can_see_is_followed(times_asked):
     code = """
-        sys.addaudithook(lambda event, arguments: event == "os.fork" and 1 / 0)
-        show(gpus.count())
+        found = [gpus.count(), gpus.count()]
+        for mask in ("1", "0,1", "1"):
+            os.putenv("CUDA_VISIBLE_DEVICES", mask)
+            found.append(gpus.count())
+        os.unsetenv("CUDA_VISIBLE_DEVICES")
+        show([*found, gpus.count(), lazyaccel.is_fork_safe()])
     """
-    assert shown(DEFERRED, code) == 2
+    assert shown(DEFERRED, code) == [2, 2, 1, 2, 1, 2, True]
+
+
+@pytest.mark.parametrize("moment", ["before defer", "before the question", "after it"])
+def test_a_direct_call_finds_the_driver_started(times_asked, moment):
+    look_up = "import ctypes; count = ctypes.CDLL('libcuda.so.1').cuDeviceGetCount"
+    steps = [DEFERRED, "gpus.count()"]
+    steps.insert(["before defer", "before the question", "after it"].index(moment), look_up)
+    code = """
+        number, is_safe = ctypes.c_int(), lazyaccel.is_fork_safe()
+        show([is_safe, count(ctypes.byref(number)), number.value, "__call__" in vars(type(count))])
+    """
+    assert shown(*steps, code) == [True, 0, 2, False]
+
+
+def test_a_no_from_a_copy_that_ran_short_is_not_believed(times_asked):
+    code = """
+        import lazyaccel, gpus, resource, warnings
+        warnings.simplefilter("ignore")
+        def count(spare, questions):
+            lazyaccel.defer(*questions)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+            number = 257 - len(os.listdir("/proc/self/fd")) - spare
+            held = [os.open(os.devnull, os.O_RDONLY) for _ in range(number)]
+            try:
+                return gpus.count()
+            finally:
+                list(map(os.close, held))
+        least = next(n for n in range(1, 200) if forked(lambda: count(n, [])) == 2)
+        show([forked(lambda: count(least + more, ["gpus:count"])) for more in range(6)])
+    """
+    assert shown(code) == [2] * 6
+
+
+def test_on_init_runs_at_a_start_that_defer_sees(times_asked):
+    code = """
+        ran = []
+        lazyaccel.on_init("cuda", lambda: ran.append(lazyaccel.is_initialized("cuda")))
+        gpus.count()
+        show([ran[:], forked(lambda: gpus.handle() and gpus.handle() and ran), ran])
+    """
+    assert shown(DEFERRED, code) == [[], [True], []]
+
+
+def test_a_start_is_refused_for_as_long_as_its_preparation_fails(times_asked):
+    code = """
+        from lazyaccel._defer import starts
+        starts.before.append(lambda: 1 / 0)
+        found = [forked(lambda: [lazyaccel.ask(gpus.count), gpus.count()])]
+        for _ in range(2):
+            try:
+                gpus.handle()
+            except ZeroDivisionError:
+                found.append(lazyaccel.is_fork_safe())
+        show(found)
+    """
+    assert shown(DEFERRED, code) == [[2, 2], True, True]
+
+
+def test_only_a_child_with_a_hazard_leaves_inherited_garbage_alone(times_asked):
+    code = """
+        import ctypes, gc, weakref
+        class Garbage: pass
+        def is_freed_in_a_child():
+            gc.collect()
+            garbage = Garbage()
+            garbage.cycle, reference = garbage, weakref.ref(garbage)
+            kept = [garbage]
+            del garbage
+            def collect():
+                kept.clear(), gc.collect()
+                return [reference() is None, gc.isenabled()]
+            return forked(collect)
+        clean = is_freed_in_a_child()
+        ctypes.CDLL("libcuda.so.1").cuInit(0)
+        show([clean, is_freed_in_a_child(), gc.isenabled()])
+    """
+    assert shown(DEFERRED, code) == [[True, True], [False, True], True]
 
 
 def test_a_mocked_file_system_never_hides_the_gpu(times_asked):
@@ -196,19 +292,20 @@ def test_a_mock_of_torch_stays_a_mock():
 def test_the_manual_lists_the_table():
     manual = (HOME / "docs/defer.md").read_text(encoding="utf-8")
     for row in TABLE:
-        for name in row.names(f"{row.lasting} {row.idle} {row.fresh}"):
+        for name in row.question_names():
             attribute = name.partition(":")[2]
             assert attribute.startswith("_") or f"`{attribute}`" in manual, name
 
 
 @needs.linux
 @pytest.mark.parametrize(
-    "row", [row for row in TABLE if "device_module" in row.adapter], ids=lambda row: row.module
+    "row",
+    [row for row in TABLE if f"{row.module}:_lazy_init" in row.question_names()],
+    ids=lambda row: row.module,
 )
 def test_each_of_torchs_device_modules(install, row):
     """Only the shape of the add-ons is tested: they need their vendors' drivers even to import."""
-    native, _, count = row.count.rpartition(".")[2].partition(":")
-    install(small_torch(row.module, native, count))
+    install(small_torch(row.module, "_C", row.questions[0].name))
     code = f"""
         import lazyaccel
         lazyaccel.defer()

@@ -4,6 +4,7 @@ The expected value is always what the package does without defer(), on the real 
 """
 
 import json
+import re
 import sys
 
 import pytest
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.timeout(900)
 DEFER = "import lazyaccel; lazyaccel.defer()"
 PLAIN = "import lazyaccel"
 NO_DEVICE = 100
-wheels = pytest.mark.wheels
+wheels, full = pytest.mark.wheels, pytest.mark.full
 
 
 def on_a_gpu(test):
@@ -62,6 +63,7 @@ def test_the_real_packages_on_a_simulated_machine():
 
 
 @on_a_gpu
+@full
 def test_every_answer_is_torchs_own():
     needs.module("triton")
     plain = output_of("questions")
@@ -85,31 +87,54 @@ def test_forked_workers_compute_what_the_plain_program_does(package, monkeypatch
     assert output_of("computations", package, "defer") == cured
 
 
+# The calls that need more of the runtime than an answer. Here, a chosen device is never the first.
+USES = re.compile(
+    r"[sS]tream|[gG]raph|rng_state|initial_seed|Pool|_handle|caching_allocator|synchronize|ipc_|"
+    r"\.(init|cudart|set_device|set_device_idx|set_device_index|set_sync_debug_mode)$"
+)
+
+
 @wheels
-def test_after_a_question_each_call_does_what_it_did_without_defer(on_gpu):
+def test_code_that_counts_on_a_question_does_what_it_did_without_defer(on_gpu):
     on_gpu("H100", "H100")
-    plain, deferred = output_of("torch_calls"), output_of("torch_calls", "defer")
-    assert len(plain) > 200
+    plain, deferred = (
+        {name: found[:-1] for name, found in output_of("torch_calls", *words).items()}
+        for words in ([], ["defer"])
+    )
     assert plain["seed_and_restore"][2][0] == [7, 8]
-    differing = {name for name in plain if plain[name] != deferred[name]}
+    assert plain["the_last_memory_fraction"][0] == "([0.5, 0.25], [0.5, 0.25])"
+    assert deferred == plain
+
+
+@wheels
+@full
+def test_each_call_does_what_it_did_without_defer_and_only_a_use_starts_cuda(on_gpu):
+    on_gpu("H100", "H100")
+    plain, deferred = output_of("torch_calls", "all"), output_of("torch_calls", "all", "defer")
+    assert len(plain) > 200
+    differing = {name for name in plain if plain[name][:-1] != deferred[name][:-1]}
     assert differing == {"torch.cuda.is_initialized"}  # Outside callers' fork guards read it.
+    starting = [name for name in deferred if name.startswith("torch.") and not deferred[name][-1]]
+    assert "torch.cuda.init" in starting
+    assert [name for name in starting if not USES.search(name)] == []
 
 
 @on_a_gpu
 def test_one_start_answers_the_usual_questions_and_a_forked_child_uses_the_gpu():
     code = """
         import torch
-        forks = []
-        os.register_at_fork(before=lambda: forks.append(1))
+        from lazyaccel._defer import _copy
+        forks, fork = [], _copy._fork
+        _copy._fork = lambda *arguments: forks.append(1) or fork(*arguments)
+        lazyaccel.on_init("cuda", lambda: forks.append(torch.empty(2, device="cuda").numel()))
         torch.cuda.is_available(), torch.cuda.get_device_capability(), torch.cuda.get_arch_list()
         torch.__config__.show(), torch.cuda.memory_allocated(), torch.cuda.device_count()
         from torch.utils.checkpoint import checkpoint
         checkpoint(torch.sin, torch.ones(1), use_reentrant=False), torch.cuda.empty_cache()
         torch.accelerator.empty_cache(), torch.manual_seed(0)
-        show([len(forks), forked(lambda: torch.empty(1, device="cuda").device.index, 120)])
+        show([len(forks), forked(lambda: [torch.empty(1, device="cuda").is_cuda, forks], 120)])
     """
-    assert "Cannot re-initialize CUDA" in shown(PLAIN, code)[1]
-    assert shown(DEFER, code) == [1, 0]
+    assert shown(DEFER, code) == [1, [True, [1, 2]]]
 
 
 @wheels
@@ -136,6 +161,7 @@ def test_masks_mocks_and_questions_that_ask_torch_in_turn(on_gpu, install):
 
 
 @on_a_gpu
+@full
 def test_the_first_lines_of_a_program_stay_forkable(tmp_path):
     needs.module("transformers")
     code = """
@@ -181,6 +207,7 @@ def test_a_parent_that_computed_on_the_cpu_does_not_hang_its_workers(torch):
 
 
 @needs.linux
+@full
 def test_nor_do_those_workers_hang_as_they_exit(torch):
     code = """
         import signal, torch
@@ -196,6 +223,7 @@ def test_nor_do_those_workers_hang_as_they_exit(torch):
 
 
 @needs.linux
+@full
 def test_a_pool_that_was_inherited_is_not_waited_for(torch):
     code = """
         import lazyaccel, torch
@@ -214,6 +242,7 @@ def test_a_pool_that_was_inherited_is_not_waited_for(torch):
 
 
 @on_a_gpu
+@full
 def test_when_the_cure_fails_it_says_where(tmp_path):
     (tmp_path / "app.py").write_text(
         "import lazyaccel; lazyaccel.defer(); import os, sys, torch\n"
@@ -257,12 +286,14 @@ COMPILED = """
 
 @on_a_gpu
 @pytest.mark.parametrize("mask", ["0", ""])
+@full
 def test_torch_compile(mask):
     env = {"CUDA_VISIBLE_DEVICES": mask}
     assert shown(DEFER, COMPILED, env=env) == shown(PLAIN, COMPILED, env=env)
 
 
 @wheels
+@full
 def test_with_no_gpu_torch_says_what_it_would_and_a_child_survives(real_libcuda):
     code = """
         import torch, warnings
@@ -286,6 +317,7 @@ def test_with_no_gpu_torch_says_what_it_would_and_a_child_survives(real_libcuda)
 
 
 @on_a_gpu
+@full
 def test_an_import_is_forkable_and_configured_the_same(tmp_path):
     packages = ("bitsandbytes", "torchao")
     for package in packages:
@@ -308,6 +340,7 @@ def test_an_import_is_forkable_and_configured_the_same(tmp_path):
 
 @on_a_gpu
 @pytest.mark.parametrize("mask", ["0", ""])
+@full
 def test_triton(mask):
     needs.module("triton")
     code = """
@@ -328,6 +361,7 @@ def test_triton(mask):
 
 
 @wheels
+@full
 def test_triton_on_rocm(on_gpu):
     on_gpu("MI300X")
     code = """
@@ -344,6 +378,7 @@ def test_triton_on_rocm(on_gpu):
 
 @on_a_gpu
 @pytest.mark.parametrize("mask", ["0", ""])
+@full
 def test_cutlass(mask):
     needs.module("cutlass")
     code = """
@@ -368,6 +403,7 @@ CUPY = """
 
 
 @wheels
+@full
 def test_cupy_gives_its_own_error_with_no_gpu(real_libcuda):
     error, _ = shown(PLAIN, CUPY)
     assert "cudaError" in error
@@ -384,6 +420,7 @@ def test_cupy():
 
 @needs.linux
 @pytest.mark.slow
+@full
 def test_jax_answers_follow_its_configuration():
     needs.module("jax")
     code = """

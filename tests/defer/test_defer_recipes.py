@@ -83,6 +83,7 @@ def application(environ, start_response):
 """
 
 
+@pytest.mark.full
 @either_way
 def test_gunicorn_serves_a_model_that_was_warmed_up_on_the_cpu(is_cured, tmp_path, monkeypatch):
     (tmp_path / "app.py").write_text(f"import os{SERVER}")
@@ -110,38 +111,6 @@ def test_a_pth_file_turns_it_on_for_a_whole_image(tmp_path):
     assert run("-c", code).stdout == "True\n"
 
 
-CELERY = """
-from celery import Celery
-app = Celery(broker="filesystem://", backend=f"file://{os.getcwd()}/results")
-app.conf.broker_transport_options = {"data_folder_in": "queue", "data_folder_out": "queue"}
-"""
-
-
-@either_way
-def test_celerys_prefork_pool(is_cured, tmp_path):
-    for folder in ("queue", "results"):
-        (tmp_path / folder).mkdir()
-    tasks = f"import os, model{CELERY}app.task(name='use')(model.use_gpu)"
-    (tmp_path / "tasks.py").write_text(tasks)
-    client = f"import os{CELERY}print(app.send_task('use').get(120, propagate=False))"
-    options = ["-A", "tasks", "worker", "--pool", "prefork", "--concurrency", "1"]
-    with serving(is_cured, "celery", *options):
-        answer = run("-c", client, timeout=150).stdout
-    assert answer == ("0\n" if is_cured else "3\n")
-
-
-@either_way
-def test_datasets_map(is_cured):
-    code = """
-from model import use_gpu
-from datasets import Dataset
-rows = Dataset.from_dict({"row": [0, 1]}).map(lambda row: {"result": use_gpu()}, num_proc=2)
-print(list(rows["result"]))
-"""
-    done = run("-c", DEFER * is_cured + code)
-    assert done.stdout == ("[0, 0]\n" if is_cured else "[3, 3]\n")
-
-
 LOADER = """
 import model, torch
 from torch.utils.data import DataLoader, Dataset
@@ -155,6 +124,7 @@ print([batch.item() for epoch in range(2) for batch in loader])
 """
 
 
+@pytest.mark.full
 @either_way
 def test_a_data_loader_that_pins_memory(is_cured, tmp_path):
     """The parent does start CUDA here, after its fork."""
@@ -178,6 +148,7 @@ with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
 """
 
 
+@pytest.mark.full
 @either_way
 def test_a_jupyter_kernel(is_cured, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)

@@ -1,12 +1,16 @@
-"""torch_calls.py [defer]: what each of torch's calls about devices does after a question, as JSON.
+"""torch_calls.py [all] [defer]: what torch's calls about devices do after a question, as JSON.
 
-Each runs in a forked child of its own, and is followed by a look at the state that it left.
+Each runs in a forked child of its own, and is followed by a look at the state that it left. The
+last item says whether the call left the process forkable.
 """
 
+import ctypes
 import inspect
+import os
 import re
 import sys
 import warnings
+from unittest import mock
 
 from prelude import forked, show
 
@@ -100,8 +104,6 @@ def first_use_in_a_checkpoint():
 
 
 def device_mesh():
-    import os
-
     from torch.distributed import HashStore, init_device_mesh, init_process_group
 
     os.environ["LOCAL_RANK"] = "1"
@@ -139,11 +141,40 @@ def after_cupy_chose_another_device():
     return cupy.cuda.Device().id
 
 
+def the_last_memory_fraction():
+    for fraction, device in ((0.5, 0), (0.25, 1), (0.75, 0), (0.5, 0)):
+        cuda.set_per_process_memory_fraction(fraction, device)
+    before = [cuda.get_per_process_memory_fraction(each) for each in (None, 1)]
+    cuda.init()
+    return before, [cuda.get_per_process_memory_fraction(each) for each in (None, 1)]
+
+
+def a_wrong_memory_fraction():
+    cuda.set_per_process_memory_fraction(0.5, 2)
+
+
+def after_a_native_start():
+    cuda.set_per_process_memory_fraction(0.5)
+    ctypes.CDLL("libcuda.so.1").cuInit(0)
+    os.environ["CUDA_VISIBLE_DEVICES"] = "1"  # too late
+    return cuda.is_available(), cuda.device_count(), cuda.get_per_process_memory_fraction()
+
+
+def over_a_replaced_runtime():
+    runtime = mock.Mock(cudaMemGetInfo=mock.Mock(return_value=(3, 8)))
+    with mock.patch.object(cuda, "cudart", return_value=runtime):
+        found = [cuda.mem_get_info(0), runtime.cudaMemGetInfo.call_count]
+    with mock.patch.object(torch._C, "_cuda_getDevice", return_value=5):
+        return found, cuda.current_device()
+
+
 def programs():
     for each in (
         *(seed_and_restore, restore_and_seed, seed_at_random, first_use_in_a_checkpoint),
         *(device_mesh, without_the_caching_allocator, context_of_the_first_device),
         *(the_drivers_own_calls, after_cupy_chose_another_device),
+        *(the_last_memory_fraction, a_wrong_memory_fraction),
+        *(after_a_native_start, over_a_replaced_runtime),
     ):
         yield each.__name__, each, []
     yield "generators", lambda: [each.device for each in cuda.default_generators], []
@@ -158,17 +189,18 @@ def outcome(label, function, arguments):
             result = repr(function(*arguments))
         except Exception as error:
             result = f"{type(error).__name__}: {error}"
+    is_safe = lazyaccel.is_fork_safe()
     # A seed that nobody chose is random, and so is an address.
     seeds = [state[::8].tolist() for state in cuda.get_rng_state_all() if not state[1:8].any()]
     is_random = re.search(r"(initial_seed|get_rng_state(_all)?|getDefaultGenerator)$", label)
     result = re.sub(r"0x[0-9a-f]{6,}|\d{12,}", "N", "random" if is_random else result)
-    return [result, [str(each.message) for each in warned], seeds, cuda.current_device()]
+    return [result, [str(each.message) for each in warned], seeds, cuda.current_device(), is_safe]
 
 
 question = cuda.get_device_name
 if "defer" in sys.argv:
     question()
-calls = [*public_calls(), *native_calls(), *programs()]
+calls = [*programs(), *([*public_calls(), *native_calls()] if "all" in sys.argv else [])]
 show(
     {
         label: forked(lambda each=(label, *rest): outcome(*each), 60)
