@@ -91,6 +91,8 @@ def indexes(tmp_path_factory):
         for each in (each for minor in minors for each in torch_and_vision(minor, label)):
             publish(top / (label or "pypi"), *each)
     publish(top / "pypi", "model", "1", {"model.py": ""}, ["torchvision"])
+    files = {"kernels/__init__.py": "", "kernels/_C.so": cuda_library("sm_70")}
+    publish(top / "pypi", "kernels", "1", files, ["torch==2.13.0"])
     for name in ("onnxruntime", "onnxruntime-gpu"):
         files = {"onnxruntime/__init__.py": "", "onnxruntime/core.so": name}
         publish(top / "pypi", name, "1", files)
@@ -245,6 +247,14 @@ def test_torchvision_is_matched_to_the_torch_that_works(environment, vision, cod
     assert environment.torch() == ["14", "12.6"]
 
 
+def test_torchvision_follows_the_torch_that_an_extension_needs(environment):
+    environment.run(f"uv venv --python {sys.executable}")
+    environment.run(f"uv pip install torch torchvision --index {ADDRESS}/cu126")
+    environment.run("uv pip install --no-deps kernels")
+    assert "downgrades torch" in environment.follow("unmet-requirement")
+    assert environment.torch() == ["13", "12.6"]
+
+
 def test_condas_packages_are_replaced_by_conda(environment):
     cpu_builds = "pytorch=*=cpu* torchvision=*=cpu*"
     environment.run(f"micromamba create -p {environment.prefix} -c conda-forge {cpu_builds}")
@@ -253,6 +263,7 @@ def test_condas_packages_are_replaced_by_conda(environment):
     assert environment.torch() == ["14", "12.6"]
 
 
+@pytest.mark.full
 def test_the_cure_is_written_into_a_pixi_project(environment):
     environment.prefix = environment.folder / ".pixi/envs/default"
     environment.env["PATH"] = f"{environment.prefix}/bin:{environment.env['PATH']}"

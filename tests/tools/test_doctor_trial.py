@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from lazyaccel import Device, Inventory
 from lazyaccel._tools.doctor import findings
 from lazyaccel._tools.vendors.cuda import _advice
 from lazyaccel.testing import simulate
@@ -91,3 +92,8 @@ def test_a_uvm_node_of_another_major_number(machine, devices, faults):
     machine.link("dev/nvidia-uvm", "/dev/null")  # whose major number is 1
     machine.write("proc/devices", f"Character devices:\n{devices}")
     assert [each.code for each in _advice._uvm_node()] == faults
+
+
+def test_another_vendors_devices_need_no_libcuda(machine):
+    from_torch = Inventory("available", "", (Device("cuda", name="MetaX C500"),))
+    assert list(_advice.diagnose(from_torch, [])) == []

@@ -7,7 +7,7 @@ from ... import _detect
 from ..._backends import registry
 from ..._detect import OVERRIDE_VARIABLE, current, device_count
 from ..._errors import LazyAccelError
-from ..._host import files
+from ..._host import files, swallow
 from ..._host.files import ROOT_VARIABLE, root
 from ..._words import counted
 from ..vendors import Finding
@@ -22,6 +22,7 @@ def findings(*, tries: bool = True) -> tuple[Finding, ...]:
         by_backend = {name: list(_examine(name, tries)) for name in registry.backends()}
         of_installs = _installs.findings() or []
     except OSError as error:
+        swallow(error)
         raise LazyAccelError(f"the machine could not be read: {error}") from error
     has_working = any(_works(name, found) for name, found in by_backend.items())
     found = [each for of_one in by_backend.values() for each in _excused(of_one, has_working)]
@@ -121,12 +122,14 @@ def _examine(name: str, tries: bool) -> Iterator[Finding]:
 
 
 def _is_worth_trying(name: str) -> bool:
-    """A last resort was listed by its runtime already, and few want an integrated GPU."""
     backend = registry.get(name)
     tools = backend.tools()
     if backend.last_resort or not tools.list_devices or not registry.inventory(name).visible:
-        return False
-    return bool(_detect.built_by(name)) or not (tools.is_integrated and tools.is_integrated())
+        return False  # A last resort's devices came from its runtime already.
+    if _detect.built_by(name):
+        return bool(backend.scan(False).devices)  # Or else another vendor's torch poses as it.
+    # Nobody may want the processor's GPU, or one that no framework supports.
+    return _frameworks.has_builds(name) and not (tools.is_integrated and tools.is_integrated())
 
 
 def _is_wanted(name: str) -> bool:

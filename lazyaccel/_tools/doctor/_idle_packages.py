@@ -43,6 +43,8 @@ def _how_to_get_gpu_build(each: Distribution, backend: str) -> str | None:
     """The cure, if without device code this would be a CPU build of what has GPU builds."""
     libraries = [os.path.basename(path) for path in each.libraries]
     if any(map(_GGML.match, libraries)) and not any(map(_GGML_FOR_A_GPU.search, libraries)):
+        if installers.is_condas(each.name):
+            return f"Install a build of it for {backend} from conda-forge."
         setting = f"CMAKE_ARGS=-D{_GGML_OPTIONS[backend]}=on"
         again = installers.install(each.name, instead_of=[each.name], compiles=True)
         return f"Install the toolkit's compiler, and keep {setting} exported. {again}"
@@ -64,7 +66,7 @@ def _triton() -> Iterator[Finding]:
     compilers = os.environ.get("CC", "gcc clang").split()
     if not any(map(shutil.which, compilers)):
         lack, advice = "a C compiler", "Install gcc, or name a compiler in CC."
-    elif not os.path.exists(f"{sysconfig.get_config_var('INCLUDEPY')}/Python.h"):
+    elif not os.path.exists(f"{sysconfig.get_path('include', 'posix_prefix')}/Python.h"):
         lack, advice = "Python's headers", "Install python3-dev or python3-devel for this Python."
     else:
         return

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..._backends import builds
 from ..._host import packages
@@ -14,6 +14,9 @@ from ..environment import indexes, installers
 from ..environment.distributions import FRAMEWORKS, HAS_PACKAGING, Distribution, installed
 from ..vendors import Finding
 from . import _idle_packages, _loading
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
 
 _IN_A_SNAPSHOT = ("code", "problem", "advice", "is_fault", "package")  # of a finding's fields
 
@@ -98,16 +101,25 @@ def _unmet_requirements(roots: Mapping[Distribution, str], needed: _Needed) -> I
             )
             is_fault = (is_tied and each in roots) or other.is_older_than(need)
             problem = f"{each} requires {need}, but {other} is installed."
-            advice = installers.install(str(need))
-            advice += "" if other.is_older_than(need) else f" That downgrades {other.name}."
-            if other.name == "torch" and each.name in indexes.TORCH_FAMILY:
-                advice = indexes.beside_torch(each.name)
-                advice += f" That downgrades {each.name}." if other.is_older_than(need) else ""
-            elif is_tied and other.name in FRAMEWORKS:
+            advice = _how_to_meet(need, each, other)
+            if is_tied and other.name in FRAMEWORKS and each.name not in indexes.TORCH_FAMILY:
                 advice = f"Install the {each.name} that was made for {other}. Or: {advice}"
             elif not is_fault:
                 advice = f"That often works. If {package} fails: {advice}"
             yield Finding(None, "unmet-requirement", problem, advice, is_fault, package)
+
+
+def _how_to_meet(need: Requirement, each: Distribution, other: Distribution) -> str:
+    """The cure if `each` needs another release of `other`."""
+    is_older = other.is_older_than(need)
+    if other.name != "torch":
+        advice = installers.install(str(need))
+    elif each.name in indexes.TORCH_FAMILY:  # That one gives way, since torch may have been chosen.
+        return indexes.beside_torch(each.name) + f" That downgrades {each.name}." * is_older
+    else:
+        names, index = indexes.family(), indexes.address_of(other.version)
+        advice = installers.install(str(need), *names[1:], instead_of=names, index=index)
+    return advice if is_older else f"{advice} That downgrades {other.name}."
 
 
 def _overwritten_libraries(roots: Mapping[Distribution, str], needed: _Needed) -> Iterator[Finding]:

@@ -37,7 +37,9 @@ _UV = _Tool(
 _TOOLS = {
     "pip": _PIP,
     "uv": _UV,
-    "uv-project": _Tool("uv add", "uv remove", _UV.restore, "--index pytorch-{name}={url}"),
+    "uv-project": _UV.replace(
+        add="uv add", remove="uv remove", index="--index pytorch-{name}={url}"
+    ),
     "pixi": _Tool("pixi add", "pixi remove", "pixi reinstall", is_conda=True),
     "uv-pixi": _Tool("pixi add --pypi", "pixi remove --pypi", "pixi reinstall", "", ""),
     **{program: _conda(program) for program in ("conda", "mamba", "micromamba")},
@@ -46,7 +48,7 @@ _TOOLS = {
         for name in ("poetry", "pdm")
     },
 }
-_CONDA_NAMES = {"torch": "pytorch", "jax": "jaxlib", "llama-cpp-python": "llama.cpp"}
+_CONDA_NAMES = {"torch": "pytorch", "jax": "jaxlib"}
 _NAME = re.compile(r"[\w.-]+")
 # These are safe in double quotes, the only ones that Windows's cmd knows.
 _SPECIFIER = re.compile(r"[\w.+=,-]*[<>*~\[][\w.+=,<>*~\]-]*")
@@ -102,9 +104,8 @@ def restore(name: str, version: str, index: str = "") -> str:
     tool = _TOOLS[owner.tool]
     if "pixi" in owner.tool:  # It takes the version from its lock file.
         return _command(owner, tool.restore, [name])
-    options = (
-        [(_UV if owner.tool == "uv-project" else tool).index.format(url=index)] if index else []
-    )
+    tool = _UV if owner.tool == "uv-project" else tool  # Its lock file already has this version.
+    options = [tool.index.format(url=index)] if index else []
     return _command(owner, tool.restore, [f"{name}=={version}"], *options)
 
 
@@ -141,9 +142,8 @@ def _name(requirement: str) -> str:
 
 def _command(owner: _Owner, start: str, requirements: Sequence[str], *options: str) -> str:
     if _TOOLS[owner.tool].is_conda:
-        requirements = [
-            _NAME.sub(lambda m: _CONDA_NAMES.get(m[0], m[0]), r, 1) for r in requirements
-        ]
+        named = ((_name(each), each) for each in requirements)
+        requirements = [each.replace(n, _CONDA_NAMES.get(n, n), 1) for n, each in named]
     words = [*(["-p", owner.prefix] if owner.prefix else []), *requirements]
     quoted = (f'"{word}"' if _SPECIFIER.fullmatch(word) else shlex.quote(word) for word in words)
     return f"`{' '.join(filter(None, (start, *quoted, *options)))}`"

@@ -59,6 +59,8 @@ _CAUSES_IN_OLD_SNAPSHOTS = {"cannot be imported": "no-bindings", "version mismat
 
 
 def diagnose(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]:
+    if inventory.devices and not isinstance(inventory, _scan.Gpus):
+        return  # A framework has computed on them, perhaps with another vendor's driver.
     found = list(_library(inventory)) if inventory.devices else []
     if isinstance(inventory, _scan.Gpus) and inventory.is_detailed:
         if "gpus" in (_nvml.answer().value or {}):
