@@ -4,15 +4,18 @@
 
 It needs Linux, and exits 1 if a bar is missed. A worker's own memory is what it shares with no
 other process. The parent has imported the module too, so the libraries' files count as shared.
-The bars are for a worker that still imports this script, as it does unless that is preloaded too.
+The bars hold for the package, and for a module of the program's own that imports it. Each worker
+runs this script, and "__main__" has the template hold the script's imports too.
 """
 
 import argparse
 import multiprocessing
 import statistics
 import sys
+import tempfile
 import time
 from importlib import import_module
+from pathlib import Path
 
 import lazyaccel
 
@@ -58,14 +61,18 @@ def main():
     if sys.platform != "linux":
         parser.error("this needs Linux")
     import_module(module := options.module)
+    folder = tempfile.TemporaryDirectory()
+    Path(folder.name, "own.py").write_text(f"import {module}")
+    sys.path.append(folder.name)
     contexts = {"spawn": multiprocessing.get_context("spawn")}
-    for preload in ([module], [module, "__main__"]):
+    for preload in ([module], ["own"], [module, "__main__"]):
         contexts[f"get_context({preload})"] = lazyaccel.get_context(preload)
     first, *runs = (
         [one_worker(context, module) for context in contexts.values()]
         for _ in range(1 + options.rounds)
     )
-    theirs, ours, _ = medians = [
+    folder.cleanup()
+    theirs, *ours = medians = [
         [statistics.median(column) for column in zip(*row, strict=True)]
         for row in zip(*runs, strict=True)
     ]
@@ -76,7 +83,8 @@ def main():
         print(f"  {name:<38}{figures}, and exits in {ending:.0f} ms")
     print(f"  The bars are {SOONER_BAR}x and {MEMORY_BAR} MiB.")
     print(f"  The first worker also waits for its template: {first[1][0]:.0f} ms")
-    return 0 if theirs[0] / ours[0] >= SOONER_BAR and ours[1] <= MEMORY_BAR else 1
+    is_met = all(theirs[0] / each[0] >= SOONER_BAR and each[1] <= MEMORY_BAR for each in ours)
+    return 0 if is_met else 1
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ This is imported along with multiprocessing, so the rest is imported when a work
 """
 
 import ast
-import io
 import pickle
 import sys
 from collections.abc import Callable
@@ -141,19 +140,15 @@ def _template() -> Any:
 @cache
 def _send_by_value() -> None:
     """Let lambdas and local classes through queues and pipes too."""
-    from .sending import by_value_pickler
-
-    def dumps(value: object, protocol: int | None = None) -> memoryview:
-        file = io.BytesIO()
-        by_value_pickler()(file, protocol).dump(value)
-        return file.getbuffer()
+    from .sending import by_value_pickler, pickled
 
     by_value_pickler()  # so that the template holds cloudpickle
-    reduction.ForkingPickler.dumps = staticmethod(dumps)  # type: ignore[method-assign, assignment, unused-ignore]
+    pickler: Any = reduction.ForkingPickler
+    pickler.dumps = staticmethod(lambda obj, protocol=None: pickled(obj, kind=by_value_pickler()))
 
 
 def _pickled_process(process: object) -> bytes:
-    from .sending import by_value_pickler
+    from .sending import by_value_pickler, pickled
 
     met: list[object] = []
 
@@ -162,16 +157,14 @@ def _pickled_process(process: object) -> bytes:
             met.append(value)
             return super().reducer_override(value)
 
-    file = io.BytesIO()
     try:
-        Pickler(file, pickle.HIGHEST_PROTOCOL).dump(_Arrival(process))
+        return pickled(_Arrival(process), kind=Pickler)
     except (TypeError, ValueError, RuntimeError, AttributeError, pickle.PickleError) as error:
         swallow(error)
         raise LazyAccelError(
             f"cannot send {_name_of_the_last(met)} to a clean worker: {error}. Have the worker "
             "create it instead, such as on its first use."
         ) from error
-    return file.getvalue()
 
 
 def _name_of_the_last(met: list[object]) -> str:

@@ -35,7 +35,7 @@ class Plan:
         #: For the template, in order. Each module has the names that are imported from it.
         self.held: dict[str, list[str]] = {name: [] for name in import_once}
         self.import_once, self.named = import_once, {*preload, *import_once}
-        self._seen, self._has_stopped = {*import_once}, False
+        self.path, self._seen, self._has_stopped = search_path(), {*import_once}, False
         for name in preload:
             if name != "__main__":
                 self._follow(name)
@@ -81,6 +81,10 @@ class Plan:
             # If it has run here, then the template starts with the variables and path that it set.
             elif module not in sys.modules and _CONFIGURES.search(ast.unparse(statement)):
                 self._has_stopped = True
+
+
+def search_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
 
 
 def parse(path: str | None) -> ast.Module:

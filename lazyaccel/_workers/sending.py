@@ -18,13 +18,14 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from .._errors import LazyAccelError
-from .._host.forks import no_fork
+from .._host.forks import after_fork, no_fork
 
 NUMBER = struct.Struct("q")  # a pid, an exit code or a length
 MOST_DESCRIPTORS = 250  # in one message on a socket
 
 #: What the main script defines under its guard, which a worker's copy of it lacks.
 guarded_names: set[str] = set()
+after_fork(guarded_names.clear)
 
 
 class PreloadError(LazyAccelError):
@@ -114,14 +115,14 @@ def file_stamp(path: str) -> object:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def pickled(value: object, *, prefix: bytes = b"") -> bytes:
+def pickled(value: object, *, prefix: bytes = b"", kind: Any = None) -> bytes:
     """Pickle as multiprocessing does, which knows connections and, with torch, shares tensors.
 
     Such a pickle may be loaded only once.
     """
     file = io.BytesIO()
     file.write(prefix)
-    kind = ForkingPickler if main_script() else by_value_pickler()
+    kind = kind or (ForkingPickler if main_script() else by_value_pickler())
     kind(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()  # This is no copy.
 

@@ -31,7 +31,7 @@ from .._child import Child, ChildError, describe_exit
 from .._errors import LazyAccelError
 from .._host.forks import after_fork, no_fork
 from .launch import PINNED_VARIABLE
-from .preloading import Plan
+from .preloading import Plan, search_path
 from .sending import (
     MOST_DESCRIPTORS,
     NUMBER,
@@ -57,6 +57,8 @@ after_fork(_shared.clear)  # They are the parent's.
 
 def shared_template(preload: Sequence[str], import_once: Sequence[str]) -> Template:
     key = preload, import_once
+    if (old := _shared.get(key)) and old.plan.path != search_path():
+        _shared.pop(key, None)  # A name may now mean one of the program's own modules.
     return _shared.get(key) or _shared.setdefault(key, Template(Plan(*key)))
 
 

@@ -144,9 +144,10 @@ def test_a_package_sees_the_variables_folder_and_path_of_each_start(project):
         for change in changes:
             exec(change)
             found.append([ask(each, evaluate, "__import__('package').SAW") for each in contexts])
+        assert ask(contexts[1], evaluate, HELD) == []  # It is now the program's own.
         show(found)
     """
-    found = project({"other/package.py": "SAW = 'other'"}, installed)(code)
+    found = project({"other/package.py": f"{NOTE}SAW = 'other'"}, installed)(code)
     spawned, ours = zip(*found, strict=True)
     assert ours == spawned
     assert len(set(map(json.dumps, spawned))) == 4
