@@ -564,12 +564,14 @@ def test_the_users_own_line_gets_the_replacement_first(check):
     [
         ("pass", 0, "lazyaccel.defer() cures this"),
         ("torch.cuda.init()", 1, "lazyaccel.defer() does not cure this: under it, cuda is started"),
-        ("driver.cuMemGetInfo_v2(0, 0)", 1, "lazyaccel.defer() does not cure this: under it, the"),
+        ("compiled()", 1, "lazyaccel.defer() does not cure this: under it, the"),
         ("raise KeyError", 2, "Whether lazyaccel.defer() cures this is not known"),
     ],
 )
 def test_an_installed_package_is_tried_under_defer(check, install, monkeypatch, then, code, first):
+    # defer() would see a call through the library's own ctypes function, and start the driver.
     eager = "import ctypes, torch\ndriver = ctypes.CDLL('libcuda.so.1')\n"
+    eager += "compiled = ctypes.cast(driver.cuMemGetInfo_v2, ctypes.CFUNCTYPE(ctypes.c_int))\n"
     site = install({"site-packages/eager.py": f"{eager}if torch.cuda.is_available(): {then}"})
     monkeypatch.setenv("PYTHONPATH", str(site / "site-packages"), prepend=":")
     result, found = check("import eager", files=SMALL_TORCH)

@@ -17,7 +17,7 @@ from typing import Literal
 
 from ..._backends import registry
 from ..._channel import Channel
-from ..._defer import importing as imports_under_way, switch as defer
+from ..._defer import importing as imports_under_way
 from ..._defer._questions import listeners
 from ..._defer.switch import defer, is_on
 from ..._fork import stacks
