@@ -520,7 +520,7 @@ def test_the_users_incurable_line_comes_before_a_librarys_question(check, instal
     _, found = check("import eager\n\neager.encode()")
     assert (culprit(found), other_lines(found)) == (("cuda", "subject.py", 3), [2])
     advice = found["starts"][0]["advice"]
-    assert "only in the workers" in advice
+    assert "subject.py:3. Run that line, and any later use of the device, only in the" in advice
     assert "use `lazyaccel run` too" in advice
     assert check("import eager\ndef work():\n    eager.encode()", "--defer")[0] == 0
 

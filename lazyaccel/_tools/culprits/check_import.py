@@ -135,7 +135,8 @@ def _on_defer(trial: ImportCheck, questions: tuple[str, ...]) -> str:
             f"{cured} First check that nothing relies on what such a function changes, since that "
             f"ends with the copy. {cures.how(questions)}"
         )
-    still = [f"{each.backend} is started at {each.culprit}" for each in trial.starts]
+    starts = map(_as_the_users, trial.starts)
+    still = [f"{each.backend} is started at {each.culprit}" for each in starts]
     still += (f"the driver refuses {each.call} at {each.at}" for each in trial.refusals)
     if still:
         return f"{call} does not cure this: under it, {still[0]}."
