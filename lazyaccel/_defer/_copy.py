@@ -44,7 +44,8 @@ libc: Any = CAN_COPY and ctypes.CDLL(None)
 _with_gil: Any = CAN_COPY and ctypes.PyDLL(None, use_errno=True)
 _SYS_CLONE = {"x86_64": 56, "aarch64": 220, "ppc64le": 120}
 _FUTEX_WAITS = (0x80, 0x89, 0x189)  # the private ones, which no other process can end
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_GET_TID_ADDRESS = 1, 40
+_CLONE_CHILD_SETTID, _WALL = 0x1000000, 0x40000000
 _EXIT_GRACE = 5.0  # seconds, since a driver takes a while to let go of its GPUs
 _ATTEMPTS = 20
 _SPARE_DESCRIPTORS, _SPARE_THREADS = 128, 8  # more than a driver needs to start
@@ -112,13 +113,14 @@ class _Copy:
         parent, collects = os.getpid(), gc.isenabled()
         tracker.look()
         openmp.release()
+        for _ in range(100):  # A copy that is made while another thread holds this lock is lost.
+            if _imp.lock_held():
+                time.sleep(0.001)
         with ExitStack() as stack:
             mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
             stack.callback(_signal.pthread_sigmask, _signal.SIG_SETMASK, mask)
             stack.callback(forks.end_fork)
             forks.hold_for_fork()
-            _imp.acquire_lock()
-            stack.callback(_imp.release_lock)
             _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
             code = 1
             try:
@@ -140,7 +142,7 @@ class _Copy:
         if max(self._pid, default=0) <= 0 or self.ending:
             return False
         try:
-            pid, status = _posix.waitpid(self._pid[0], _posix.WNOHANG)
+            pid, status = _posix.waitpid(self._pid[0], _posix.WNOHANG | _WALL)
             self.ending = describe_exit(os.waitstatus_to_exitcode(status)) if pid else ""
         except ChildProcessError:
             self.ending = "ended, and the program collected its exit status"
@@ -167,12 +169,19 @@ class _Copy:
 
 
 def _bare_fork() -> Callable[[], int]:
-    """A fork without native handlers. OpenBLAS's waits for ever if another thread computes."""
-    if hasattr(_with_gil, "_Fork"):  # from glibc 2.34
-        return _with_gil._Fork  # type: ignore[no-any-return]
-    if (number := _SYS_CLONE.get(_posix.uname().machine)) is None:
+    """A fork without native handlers. OpenBLAS's waits for ever if another thread computes.
+
+    Where it can, this does what glibc's `_Fork` does, but asks for no SIGCHLD. The program's own
+    `wait()` then never finds the copy.
+    """
+    number, thread_id = _SYS_CLONE.get(_posix.uname().machine), ctypes.POINTER(ctypes.c_int)()
+    libc.prctl(_PR_GET_TID_ADDRESS, ctypes.byref(thread_id))  # where glibc keeps it
+    if number and thread_id and thread_id[0] == threading.get_native_id():
+        words = map(ctypes.c_long, (number, _CLONE_CHILD_SETTID, 0, 0))
+        return partial(_with_gil.syscall, *words, thread_id, thread_id)  # Its place varies.
+    if not hasattr(_with_gil, "_Fork"):  # before glibc 2.34
         raise OSError("this C library has no _Fork")
-    return partial(_with_gil.syscall, *map(ctypes.c_long, (number, _signal.SIGCHLD, 0, 0, 0, 0)))
+    return _with_gil._Fork  # type: ignore[no-any-return]
 
 
 def _fork(fork: Callable[[], int], pid: list[int]) -> None:
@@ -248,8 +257,6 @@ def _leave_the_program(mask: set[int], collects: bool) -> None:
     kept.extend([sys.gettrace(), sys.getprofile()])
     sys.settrace(None)  # A debugger's would talk on the program's socket.
     sys.setprofile(None)
-    while _imp.lock_held():
-        _imp.release_lock()
     _signal.set_wakeup_fd(-1)
     for number in _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}:
         # A signal that the program survives, such as Ctrl-C, must not end the copy either.

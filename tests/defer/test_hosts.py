@@ -1,5 +1,6 @@
 """A question never harms its host. The judge is the same program without defer()."""
 
+import ctypes
 import gzip
 
 import pytest
@@ -143,20 +144,45 @@ def test_a_question_may_multiply_matrices():
     assert found == [[400, False], [400, True]]
 
 
-def test_a_c_library_without_a_bare_fork_runs_no_handler_either():
+def test_the_hosts_own_reaper_never_meets_the_copy():
+    code = """
+        import signal
+        signalled = []
+        signal.signal(signal.SIGCHLD, lambda *_: signalled.append(1))
+        show([question(), signalled])
+    """
+    assert shown(BEGINNING, "question = lambda: is_a_copy()", DEFER, code) == [True, []]
+
+
+def test_on_an_unknown_processor_no_native_handler_runs_either():
+    if not hasattr(ctypes.CDLL(None), "_Fork"):
+        pytest.skip("needs glibc 2.34")
     code = """
         import ctypes
         from lazyaccel._defer import _copy
-        class Old(ctypes.PyDLL):
-            _Fork = property()
-            def __getitem__(self, name):
-                return super().__getitem__(name.replace("_Fork", "_Missing"))
-        _copy._with_gil, ran = Old(None), []
+        _copy._SYS_CLONE, ran = {}, []
         hook = ctypes.CFUNCTYPE(None)(lambda: ran.append(1))
         ctypes.CDLL(None)["__register_atfork"](hook, None, None, None)
         show([question(), ran])
     """
     assert shown(BEGINNING, "question = lambda: is_a_copy()", DEFER, code) == [True, []]
+
+
+def test_a_thread_that_is_stuck_in_an_import_does_not_hold_up_the_host():
+    code = """
+        question("loads what it needs")
+        inside, asked = threading.Event(), threading.Event()
+        class Finder:
+            def find_spec(self, name, *rest):
+                if name == "colorsys":
+                    inside.set(), asked.wait()
+        sys.meta_path.insert(0, Finder())
+        threading.Thread(target=__import__, args=["colorsys"]).start()
+        inside.wait()
+        show(question(7))
+        asked.set()
+    """
+    assert shown(BEGINNING, "question = lambda value: value", DEFER, code) == 7
 
 
 @pytest.mark.wheels

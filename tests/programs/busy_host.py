@@ -125,8 +125,9 @@ for step in range(QUESTIONS):
     assert number == step
     answered_here += pid == os.getpid()
     asked += 1
-for thread in threads:
-    thread.join()
+del thread
+while threads:
+    threads.pop().join()
 gc.collect()
 print([each.getMessage() for each in records.queue])
 sys.stdout.log.close()
