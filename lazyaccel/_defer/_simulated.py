@@ -60,6 +60,8 @@ SHAPES = {
     for key in ("cuda.properties", "rocm.properties")
 }
 
+_fractions: dict[tuple[str, int], float] = {}  # as set, for each machine and device
+
 
 def answer(question: str, arguments: tuple[object, ...]) -> Outcome | None:
     module, _, name = question.partition(":")
@@ -164,8 +166,18 @@ class _Torch(_Runtime):
     def is_current_stream_capturing(self) -> bool:
         return bool(self.first())
 
+    def get_per_process_memory_fraction(self, device: object = None) -> float:
+        return _fractions.get((files.root(), self._index(device)), 1.0)
+
+    def set_per_process_memory_fraction(self, fraction: float, device: object = None) -> None:
+        _fractions[files.root(), self._index(device)] = fraction
+
+    def _index(self, device: object) -> int:
+        self.describe(index := self.torch.cuda._get_device_index(device, optional=True))
+        return int(index)
+
     def mem_get_info(self, device: object = None) -> tuple[int, int]:
-        index = self.torch.cuda._get_device_index(device, optional=True)
+        index = self._index(device)
         total = self.describe(index)["total_memory"]
         return min(_detect.free_memory(self.backend)[index] or total, total), total
 

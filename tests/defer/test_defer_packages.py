@@ -49,7 +49,8 @@ def test_the_real_packages_on_a_simulated_machine():
     code = """
         import cupy, torch
         cuda, gpu = torch.cuda, torch.cuda.get_device_properties(1)
-        cuda.set_device(0)
+        cuda.set_device(0), cuda.set_per_process_memory_fraction(0.5, 1)
+        assert [cuda.get_per_process_memory_fraction(each) for each in (0, 1)] == [1, 0.5]
         show([
             cuda.get_device_name(0), cuda.get_device_capability(1), gpu.multi_processor_count,
             len(gpu.uuid.bytes), cuda.mem_get_info()[1] > 0, torch.get_device_module().__name__,
