@@ -68,8 +68,10 @@ def gated(entry: int, later: Callable[[], object], otherwise: Any = None) -> int
     Such a thread must not wait for the GIL, whose holder may be waiting for that thread. It goes
     to `otherwise`, by default a function that returns non-zero, and the main thread calls `later`.
     """
-    if sys.platform != "linux" or (code := _GATES.get(os.uname().machine)) is None:
-        raise OSError("catching a native call needs Linux on x86-64 or ARM64")
+    if sys.platform != "linux":
+        raise OSError("catching a native call needs Linux")
+    if (code := _GATES.get(os.uname().machine)) is None:
+        raise OSError("catching a native call needs an x86-64 or ARM64 processor")
 
     def pending() -> int:
         later()
