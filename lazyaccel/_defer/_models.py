@@ -127,9 +127,12 @@ def _has_room(device: Any, size: int) -> bool:
     if not _cuda.package.can_defer():
         return False
     _cuda.set_up()
+    if not _debts:
+        _free_memory.cache_clear()
     spare = available_memory()
     is_short = spare is not None and spare - size < _held.total() + size
-    return not is_short and _held[device] + size <= _USABLE * _free_memory(device.index)
+    fits = _held[device] + size <= _USABLE * _free_memory(device.index)
+    return fits and not is_short and _cuda.package.can_defer()  # Asking may have started it.
 
 
 @cache
