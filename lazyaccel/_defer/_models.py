@@ -14,7 +14,8 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
+from math import inf
 from operator import attrgetter
 from pkgutil import resolve_name
 from threading import RLock
@@ -36,6 +37,7 @@ _CASTS = ("half", "bfloat16", "float", "double")
 _MUST_PAY = """nn.Parameter.__new__ Tensor._make_subclass jit._recursive.create_script_module
     utils.swap_tensors utils.dlpack.to_dlpack to_dlpack"""
 _USABLE = 0.9  # the part of a GPU's free memory in which weights are sure to fit
+_STEP = 1 << 24  # The host's memory is read again whenever this many more bytes wait.
 
 
 @dataclass
@@ -124,27 +126,40 @@ def _is_in_host_memory(tensor: Any) -> bool:
 
 def _has_room(device: Any, size: int) -> bool:
     """Whether the GPU can take this too, and the host would have as much left as it keeps."""
-    if not _cuda.package.can_defer():
-        return False
-    _cuda.set_up()
     if not _debts:
-        _free_memory.cache_clear()
-    spare = available_memory()
-    is_short = spare is not None and spare - size < _held.total() + size
-    fits = _held[device] + size <= _USABLE * _free_memory(device.index)
-    return fits and not is_short and _cuda.package.can_defer()  # Asking may have started it.
+        _forget_the_room()
+    total = _held.total() + size
+    fits = _held[device] + size <= _room_on_gpu(device.index)
+    return fits and total + size <= _room_on_host(total // _STEP)
 
 
 @cache
-def _free_memory(index: int) -> float:
-    fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)
-    if index >= torch.cuda.device_count():
+def _room_on_gpu(index: int) -> float:
+    cuda = torch.cuda
+    _cuda.set_up()
+    if index >= cuda.device_count():
         return -1
     try:
-        allowed = fraction(index) * torch.cuda.get_device_properties(index).total_memory
-        return float(min(_cuda.free_memory(index), allowed))
+        free = _cuda.free_memory(index)
+        if hasattr(cuda, "get_per_process_memory_fraction"):
+            whole = cuda.get_device_properties(index).total_memory
+            free = min(free, whole * cuda.get_per_process_memory_fraction(index))
+        elif any(name.endswith("memory_fraction") for name in _cuda.package.debts()):
+            return -1  # An older torch does not tell the limit that was set.
     except RuntimeError:  # The real move will say what is wrong with the GPU.
         return -1
+    return _USABLE * free if _cuda.package.can_defer() else -1  # Asking may have started it.
+
+
+@lru_cache(1)
+def _room_on_host(step: int) -> float:
+    spare = available_memory()
+    return inf if spare is None else spare
+
+
+def _forget_the_room() -> None:
+    _room_on_gpu.cache_clear()
+    _room_on_host.cache_clear()
 
 
 # Waiting, and its end
@@ -272,7 +287,7 @@ def _add_guards() -> None:
 def _reset_after_fork() -> None:
     global _lock, _is_paying
     _lock, _is_paying = RLock(), False
-    _free_memory.cache_clear()  # A worker may be given other GPUs.
+    _forget_the_room()  # A worker may be given other GPUs.
 
 
 # What needs no GPU. Each answer is NotImplemented where the debt must be paid after all.
