@@ -11,7 +11,7 @@ from lazyaccel.testing import simulate, simulate_hazard
 from support.running import HOME
 
 PAGE = (HOME / "docs/migration.md").read_text(encoding="utf-8")
-ROWS = dict(re.findall(r"^\| (.+?) \| `(.+?)` \|", PAGE, re.M))
+ROWS = dict(re.findall(r"^\| (.+?) \| `(.+?)` ", PAGE, re.M))
 MACHINES = {
     "cuda": {"cuda": 2, "built": ["cuda"], "env": {"CUDA_VISIBLE_DEVICES": "1"}},
     "rocm": {"rocm": 2, "built": ["rocm"], "env": {"ROCR_VISIBLE_DEVICES": "1"}},
@@ -47,6 +47,9 @@ ANSWERS = {
     "pciDeviceId": each_gpu("10de:2330", "1002:74a1"),
     "writing": each_gpu({"CUDA_VISIBLE_DEVICES": "1"}, {"ROCR_VISIBLE_DEVICES": "1"}),
     "CpuAffinity": each_gpu(SECOND_NODE, SECOND_NODE),
+    "P2PStatus": each_gpu(("0000:10:00.0",), ("0000:10:00.0",)),
+    "FabricInfo": each_gpu(None, None),
+    "ConfCompute": each_gpu(False, None),
     "get_default_backend": ("nccl", "nccl", "gloo", "gloo"),
     "is_initialized": (True, True, False, False),
     "in_bad_fork": (True, True, False, False),
