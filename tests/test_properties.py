@@ -26,6 +26,7 @@ from lazyaccel._backends.opencl import _scan
 from lazyaccel._channel import Channel, ChannelError, pipe
 from lazyaccel._host import memory, pci, process
 from lazyaccel._tools import doctor
+from lazyaccel._tools.extensions import possible_backends
 from lazyaccel._tools.snapshots import _format, take
 from lazyaccel._workers import ranks
 from lazyaccel.testing import simulate
@@ -258,7 +259,7 @@ def test_any_package_file_gives_a_build(path, install):
         (site / path).write_bytes(content)
         lazyaccel.refresh()
         build = builds.build_of(package)
-        assert set(build) <= set(builds.possible_backends(package))
+        assert set(build) <= set(possible_backends(package))
         assert all(version is None or version.strip("'\"") for version in build.values())
         assert lazyaccel.current(package=package) in (None, *build)
         assert all(name.isprintable() for name in _scan._search())

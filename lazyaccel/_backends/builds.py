@@ -8,7 +8,7 @@ from .catalogue import ADDED, CATALOGUE
 Toolkits = dict[str, str | None]
 
 # The backends that each package's own files can show.
-_OWN_BACKENDS = {
+OWN_BACKENDS = {
     **dict.fromkeys(("torch", "jax"), ("cuda", "rocm", "xpu", "mps")),
     "tensorflow": ("cuda", "rocm", "mps"),
     "cupy": ("cuda", "rocm"),
@@ -18,10 +18,9 @@ _OWN_BACKENDS = {
     "cuda-python": ("cuda",),
     "pyopencl": ("opencl",),
 }
-PACKAGES = tuple(_OWN_BACKENDS)
+PACKAGES = tuple(OWN_BACKENDS)
 BINDINGS = ("cuda-python", "pyopencl")  # The other packages are frameworks.
 ASKABLE = ("torch", "mlx")  # in a child, by `framework`
-PARTS_OF_FRAMEWORKS = ("jaxlib", "jax_plugins", "cupyx", "cupy_backends", "nvidia")
 # The other frameworks compile kernels at run time, so what they ship sets no limit.
 _PRECOMPILED = ("torch", "onnxruntime", "paddle")
 _USUAL_LABELS = ("cu", "rocm", "git", "nv", "debian", "ubuntu", "computecanada", "with.pypi")
@@ -33,7 +32,7 @@ def is_built(backend: str, package: str) -> bool:
     ways = (CATALOGUE.get(backend) or ADDED[backend]).packages.get(package, ())
     if package not in PACKAGES and not ways:
         return backend in _code(package)
-    is_possible = package in PACKAGES and (ways or backend in _OWN_BACKENDS[package])
+    is_possible = package in PACKAGES and (ways or backend in OWN_BACKENDS[package])
     if is_possible and backend in build_of(package):
         return True
     has_add_on = any(all(map(packages.is_installed, filter(None, way))) for way in ways)
@@ -43,21 +42,6 @@ def is_built(backend: str, package: str) -> bool:
 def is_extension(package: str) -> bool:
     """Whether a package that is not one of PACKAGES has device code."""
     return isinstance(package, str) and package not in PACKAGES and bool(_code(package))
-
-
-@cached
-def extensions() -> tuple[str, ...]:
-    """Every installed package with device code, other than the frameworks."""
-
-    def find() -> list[str]:
-        from . import device_code
-
-        frameworks = {*map(module_of, PACKAGES), *PARTS_OF_FRAMEWORKS}
-        names = (name for name in device_code.candidates() if name not in frameworks)
-        return list(filter(is_extension, names))
-
-    # Asked again, so that a recording of a recording holds each one's code too.
-    return tuple(filter(is_extension, packages.fact("extensions", find) or ()))
 
 
 def describe(backend: str, package: str) -> Build:
@@ -131,12 +115,6 @@ def is_installed(package: str) -> bool:
 def module_of(package: str) -> str:
     """The name by which one of PACKAGES is imported."""
     return package.removesuffix("-python")
-
-
-def possible_backends(package: str) -> tuple[str, ...]:
-    """The built-in backends that one of PACKAGES can be built for."""
-    own = _OWN_BACKENDS[package]
-    return tuple(name for name, row in CATALOGUE.items() if name in own or package in row.packages)
 
 
 @cached

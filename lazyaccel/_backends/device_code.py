@@ -102,11 +102,6 @@ def read_all(paths: Iterable[str], most_units: int | None = None) -> dict[str, L
     return {path: read(path, most_units) for path in ordered}
 
 
-def candidates() -> list[str]:
-    """The installed packages that may have libraries, by their distributions' records."""
-    return sorted({name for site in sys.path for name in _recorded(str(site) or ".")})
-
-
 def has_cudnn() -> bool:
     """Whether cuDNN lies anywhere that TensorFlow would look. Off Linux, it is assumed to."""
     if sys.platform != "linux" or packages.entries("nvidia", "cudnn/lib"):
@@ -129,7 +124,7 @@ def libraries_of(package: str) -> list[str]:
     found: list[str] = []
     for folder in packages.folders(package):
         found += _walk(folder)
-        found += _recorded(os.path.dirname(folder)).get(package, ())
+        found += recorded(os.path.dirname(folder)).get(package, ())
     if not found and _is_library(module := packages.origin(package) or ""):
         found.append(module)
     return found
@@ -165,7 +160,7 @@ def _is_library(path: str) -> bool:
 
 
 @cached
-def _recorded(site: str) -> dict[str, list[str]]:
+def recorded(site: str) -> dict[str, list[str]]:
     """The packages that a folder's distributions may give libraries, with any that lie apart."""
     found: dict[str, list[str]] = {}
     for entry in files.names_real(site):
@@ -424,7 +419,7 @@ def _unpack_start(packed: bytes, method: int) -> bytes:
             import zlib
 
             return zlib.decompressobj().decompress(packed, _LIST_SIZE)
-        if zstd := _zstd():
+        if zstd := zstd_module():
             unpacker = zstd.ZstdDecompressor()
             if hasattr(unpacker, "stream_reader"):  # zstandard's
                 return bytes(unpacker.stream_reader(packed).read(_LIST_SIZE))
@@ -435,11 +430,7 @@ def _unpack_start(packed: bytes, method: int) -> bytes:
     raise ValueError("no zstd module is installed")
 
 
-def has_zstd() -> bool:
-    return _zstd() is not None
-
-
-def _zstd() -> "hints.Any":
+def zstd_module() -> "hints.Any":
     for name in ("compression.zstd", "backports.zstd", "zstandard"):
         try:
             return __import__(name, fromlist=["_"])

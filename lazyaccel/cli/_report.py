@@ -139,7 +139,7 @@ def _pointer(*, has_idle_hardware: bool) -> str:
     from .._tools.doctor import findings
 
     try:
-        faults = sum(finding.is_fault for finding in findings())
+        faults = sum(finding.is_fault for finding in findings(tries=False))
     except LazyAccelError as error:
         return f"Something is amiss: {error}"
     if faults:

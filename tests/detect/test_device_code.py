@@ -14,8 +14,8 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 import lazyaccel
 from lazyaccel import Build, builds
 from lazyaccel._backends import device_code
-from lazyaccel._backends.builds import extensions
 from lazyaccel._host import packages
+from lazyaccel._tools.extensions import installed_extensions as extensions
 from lazyaccel._tools.snapshots import take
 from lazyaccel.testing import simulate
 from support import needs

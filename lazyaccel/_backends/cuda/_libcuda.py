@@ -114,11 +114,6 @@ def mismatch(library: Libcuda, inventory: Inventory) -> str | None:
     return None
 
 
-def is_forward_compatible(inventory: Inventory) -> bool:
-    """Whether a newer libcuda might run over this kernel module."""
-    return files.platform() == "linux" and not (is_wsl() or is_jetson() or consumer_gpu(inventory))
-
-
 def is_jetson() -> bool:
     return any(map(files.exists, ("/etc/nv_tegra_release", *JETSON_NODES)))
 

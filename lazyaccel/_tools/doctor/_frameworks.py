@@ -6,6 +6,7 @@ from ... import _detect
 from ..._backends import builds, registry
 from ..._backends.base import Backend
 from ..._records import Build, Inventory
+from ..extensions import installed_extensions, possible_backends
 from ..vendors import Finding
 from . import _installs, _loading
 
@@ -15,7 +16,7 @@ _NO_BUILD = "No current build supports this device, so use the CPU or another de
 def builds_for(name: str, found: Inventory) -> list[Build]:
     """The frameworks' builds for a backend, and if it has devices, the other packages'."""
     has_extensions = found.devices and not registry.get(name).last_resort
-    extensions = builds.extensions() if has_extensions else ()
+    extensions = installed_extensions() if has_extensions else ()
     built = (*built_by(name), *(each for each in extensions if _detect.is_built(name, each)))
     return [builds.describe(name, package) for package in built]
 
@@ -112,11 +113,11 @@ def _not_built(
     possible = [
         package
         for package in others
-        if name in builds.possible_backends(package) or package in backend.packages
+        if name in possible_backends(package) or package in backend.packages
     ]
     stranded = []
     if has_framework:  # Then only a wheel that has a counterpart for this backend is worth a word.
-        stranded = list(filter(_is_stranded, builds.extensions() if found.devices else ()))
+        stranded = list(filter(_is_stranded, installed_extensions() if found.devices else ()))
         others = possible + stranded
     if not others:
         return

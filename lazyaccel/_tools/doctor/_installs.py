@@ -12,6 +12,7 @@ from ..._host import packages
 from ..._host.cache import cached
 from ..environment import indexes, installers
 from ..environment.distributions import FRAMEWORKS, HAS_PACKAGING, Distribution, installed
+from ..extensions import installed_extensions
 from ..vendors import Finding
 from . import _idle_packages, _loading
 
@@ -41,7 +42,7 @@ def _examine() -> Iterator[Finding]:
     add_ons = sorted({*builds.add_on_modules(), *builds.torch_add_ons()})
     frameworks = (package for package in builds.PACKAGES if package not in builds.BINDINGS)
     names = dict.fromkeys(filter(packages.is_installed, (*frameworks, *add_ons)))
-    names |= dict.fromkeys(builds.extensions())
+    names |= dict.fromkeys(installed_extensions())
     roots = _with_device_code([*names, "jax_plugins"])
     needed = _with_requirements(roots)
     causes = [*_unmet_requirements(roots, needed), *_overwritten_libraries(roots, needed)]

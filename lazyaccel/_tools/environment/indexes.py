@@ -7,9 +7,9 @@ which retires rocm7.2 for 7.14 and 10.0.
 
 import re
 
-from ..._backends import builds
 from ..._host import files
 from ..._records import Record
+from ..extensions import installed_extensions
 from .installers import from_conda_forge, install, is_condas, version_of
 
 ADDRESS = "https://download.pytorch.org/whl"
@@ -64,7 +64,7 @@ def from_index(package: str, index: Index) -> str:
 
 def family(package: str = "torch") -> list[str]:
     """torch, and those of its companions that are installed."""
-    present = ("torch", package, *builds.extensions())
+    present = ("torch", package, *installed_extensions())
     return [name for name in TORCH_FAMILY if name in present or version_of(name)]
 
 

@@ -12,6 +12,7 @@ from ..._errors import LazyAccelError
 from ..._host import files
 from ..._host.cache import clear_cache
 from ..._host.files import root
+from ..extensions import installed_extensions
 from . import _format
 from ._anonymize import anonymize
 from ._simulate import relevant_variables, settable, settable_names, simulate, simulated_environment
@@ -51,7 +52,7 @@ def _ask_everything() -> None:
         builds.build_of(package)
     for package in _detect.known_packages():
         doctor.version_of(package)
-    for package in (*builds.PACKAGES, *builds.extensions()):
+    for package in (*builds.PACKAGES, *installed_extensions()):
         _detect.builds(package)
     for name in registry.backends():
         _detect.built_by(name)

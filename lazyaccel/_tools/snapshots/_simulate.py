@@ -20,6 +20,7 @@ from ..._host.files import ROOT_VARIABLE
 from ..._host.forks import no_fork
 from ..._host.replay import LEFT_OPEN
 from ..._records import Build
+from ..extensions import possible_backends
 from ..vendors import Model
 from . import _format
 
@@ -209,7 +210,7 @@ def _checked(build: Build) -> Build:
 
 def _builders(backend: str) -> list[str]:
     """The packages that can be built for a backend, torch first."""
-    known = (name for name in builds.PACKAGES if backend in builds.possible_backends(name))
+    known = (name for name in builds.PACKAGES if backend in possible_backends(name))
     return [*known, *registry.get(backend).packages]
 
 

@@ -147,7 +147,7 @@ def _overrides(found: _scan.Gpus) -> Iterator[Finding]:
 
 def _unread(builds: Sequence[Build]) -> Iterator[Finding]:
     is_unread = any(build.package == "torch" and not build.archs for build in builds)
-    if is_unread and packages.fact("has_zstd", device_code.has_zstd) is False:
+    if is_unread and packages.fact("has_zstd", lambda: bool(device_code.zstd_module())) is False:
         problem = "Whether torch has code for this GPU was not checked: reading it may take zstd."
         advice = f"{installers.install('backports.zstd')} Then run doctor again."
         yield Finding("rocm", "no-details", problem, advice, is_fault=False)

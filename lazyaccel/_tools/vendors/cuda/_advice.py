@@ -204,7 +204,7 @@ def _too_new(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]
         advice, needed = replacement(inventory, build)
         advice = f"{advice} " if advice and needed <= driver_cuda(inventory) else ""
         advice += f"To keep this build, {upgrade}."
-        if _libcuda.is_forward_compatible(inventory):
+        if _has_forward_compatibility(inventory):
             advice += " On a data-centre GPU, NVIDIA's cuda-compat package also serves."
         problem = f"{build.package} {objection}."
         yield Finding("cuda", "build-too-new", problem, advice, package=build.package)
@@ -220,6 +220,12 @@ def _bindings_too_new(inventory: Inventory) -> Iterator[Finding]:
         advice = f"{installers.install(f'cuda-python=={runs}.*')} That downgrades it. To keep it, "
         advice += f"{how_to_upgrade(inventory, needed)}."
         yield Finding("cuda", "build-too-new", problem, advice, is_fault=False)
+
+
+def _has_forward_compatibility(inventory: Inventory) -> bool:
+    """Whether a newer libcuda might run over this kernel module."""
+    is_server = not (_libcuda.is_wsl() or _libcuda.is_jetson() or _scan.consumer_gpu(inventory))
+    return files.platform() == "linux" and is_server
 
 
 def _ptx_too_new(build: Build, gpus: Sequence[Device]) -> str | None:
