@@ -108,7 +108,10 @@ def builds(package: str) -> tuple[Build, ...]:
     """
     if package not in known_packages() and not _builds.is_extension(package):
         is_name = isinstance(package, str) and package.isidentifier()
-        if is_name and (packages.is_installed(package) or packages.folders(package)):
+        if is_name and (
+            packages.is_installed(package)
+            or packages.fact(f"namespace:{package}", lambda: bool(packages.folders(package)))
+        ):
             return ()
         raise ValueError(f"no package {package!r} is installed: give the name that you import")
     names = (name for name in registry.backends() if is_built(name, package))

@@ -23,7 +23,7 @@ from lazyaccel._backends import builds, registry
 from lazyaccel._backends.catalogue import CATALOGUE
 from lazyaccel._backends.cuda import _libcuda
 from lazyaccel._backends.opencl import _scan
-from lazyaccel._channel import Channel, ChannelError, pipe
+from lazyaccel._channel import Channel, ChannelError, Closed, pipe
 from lazyaccel._host import memory, pci, process
 from lazyaccel._tools import doctor
 from lazyaccel._tools.extensions import possible_backends
@@ -419,7 +419,7 @@ def received(data, limit):
     try:
         while True:
             messages.append(channel.receive(limit, time.monotonic() + 30))
-    except (ChannelError, EOFError) as error:
+    except (ChannelError, Closed) as error:
         return messages, type(error)
     finally:
         channel.close()
@@ -442,7 +442,7 @@ MESSAGES = st.lists(st.binary(max_size=20) | st.just(b"LZA1" + bytes(8)), max_si
 @given(MESSAGES, st.integers(0, 140))
 def test_a_stream_that_is_cut_gives_whole_messages_only(messages, length):
     whole = [each for n, each in enumerate(messages, 1) if len(framed(messages[:n])) <= length]
-    assert received(framed(messages)[:length], 20) == (whole, EOFError)
+    assert received(framed(messages)[:length], 20) == (whole, Closed)
 
 
 @examples(100)

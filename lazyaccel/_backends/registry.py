@@ -1,4 +1,8 @@
-"""Knows which backends there are, and puts questions to them so that none can raise."""
+"""Knows which backends there are, and puts questions to them so that none can raise.
+
+scan() -> kept until refresh() -> "available": select() applies the masks
+                               -> "unknown":   a framework is asked in a child
+"""
 
 import os
 import sys

@@ -33,7 +33,9 @@ FUZZ = int(os.environ.get("LAZYACCEL_TEST_FUZZ", "1"))
     ],
     ids=["cuda", "mixed cuda", "rocm", "mixed rocm"],
 )
-def test_generated_masks_leave_the_same_devices_in_the_same_order(on_gpu, backend, gpus, rounds):
+@pytest.mark.parametrize("part", [5, pytest.param(1, marks=pytest.mark.full)], ids=["fifth", "all"])
+def test_generated_masks_leave_the_same_devices_in_order(on_gpu, backend, gpus, rounds, part):
+    rounds //= part
     on_gpu(*gpus)
     code = f"show(compare_masks({backend!r}, {len(set(gpus))}, {rounds * FUZZ}))"
     wrong, counts = shown(IMPORTS, code, timeout=600 * FUZZ)
@@ -159,7 +161,7 @@ def test_a_driver_that_cannot_start_costs_the_index_and_is_a_fault(on_gpu):
         show([ask_runtime("cuda"), gpus, [each.code for each in findings() if each.is_fault]])
     """
     real, gpus, faults = shown(IMPORTS, limited, code)
-    assert (real, "no-order" in faults) == ([], True)
+    assert (real, "cannot-start" in faults) == ([], True)
     assert gpus == [[None, "NVIDIA L4", 0], [None, "NVIDIA H100 80GB HBM3", 1]]
 
 

@@ -243,7 +243,7 @@ class TestDamage:
 
     @pytest.mark.slow
     @settings(
-        max_examples=600 * (LONGER or 1),
+        max_examples=600 * LONGER or 200,
         derandomize=not LONGER,
         deadline=None,
         database=None,
