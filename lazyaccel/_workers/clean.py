@@ -124,17 +124,18 @@ def _names_defined(node: ast.AST) -> list[str]:
 
 def _template() -> Any:
     """It is kept from epoch to epoch, unless the program has since doubled what it has imported."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError("only Linux has templates")
+    from . import template
     from .preloading import Plan
-    from .template import Template
 
-    for size, template in list(_templates.items()):
+    for size, kept in list(_templates.items()):
         if len(sys.modules) < 2 * size:
-            return template
+            return kept
     plan = Plan(["__main__"])
     plan.add_what_is_imported()
     _templates.clear()
-    return _templates.setdefault(len(sys.modules), Template(plan, warns=False))
+    return _templates.setdefault(len(sys.modules), template.Template(plan, warns=False))
 
 
 @cache

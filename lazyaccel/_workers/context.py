@@ -83,9 +83,10 @@ class TemplateProcess(context.SpawnProcess):
     def _Popen(cls, process: Any) -> Any:
         if sys.platform != "linux":
             raise NotImplementedError("only Linux has templates")
-        from .template import shared_template
+        from . import template
 
-        return start(process, current_settings(process.name), shared_template(*cls._modules))
+        shared = template.shared_template(*cls._modules)
+        return start(process, current_settings(process.name), shared)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         if type(self).__module__ != __name__:
