@@ -4,6 +4,7 @@ import os
 from _thread import get_ident
 
 from .._backends import registry
+from .._errors import LazyAccelError
 from .._host import forks, hints, swallow
 from .._host.files import on_real_machine
 from .._host.forks import after_fork, blind_forks
@@ -104,7 +105,8 @@ class Tracker:
     def _read(self, name: str, process: Process) -> Sign | None:
         try:
             return read_signs(name, process)
-        except Exception as error:
+        # AttributeError is ctypes's word for a library that lacks a function.
+        except (OSError, ImportError, AttributeError, LazyAccelError) as error:
             swallow(error)
             evidence = f"Its signs could not be read ({type(error).__name__}: {error})."
             return _Unread("uncertain", evidence)
