@@ -78,9 +78,6 @@ def is_the_hosts(error: BaseException) -> bool:
     return type(error).__module__.partition(".")[0] in packages
 
 
-is_from_a_signal_handler = is_the_hosts
-
-
 def is_ours(module: str) -> bool:
     return f"{module}.".startswith(f"{PACKAGE}.")
 
