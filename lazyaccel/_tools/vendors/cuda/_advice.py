@@ -321,7 +321,8 @@ def _stale_uvm_node() -> Iterator[Finding]:
 
 
 def _uvm_major() -> int | None:
-    if sys.platform == "win32" or not os.path.exists(node := files.location(_UVM)):
+    node = files.location(_UVM)
+    if sys.platform == "win32" or not os.path.exists(node):
         return None
     status = os.stat(node)
     return os.major(status.st_rdev) if stat.S_ISCHR(status.st_mode) else None
