@@ -155,9 +155,8 @@ class _Copy:
         if self._can_start_over and self._is_alive():
             try:  # With one thread, nobody could ever end its wait for a lock.
                 call, *others = [*Process(self._pid[0]).native_waits(0.005)] or [None]
-                self.is_stuck = not others and bool(
-                    call and call[2] in _FUTEX_WAITS and not call[4]
-                )
+                if call and not others:
+                    self.is_stuck = call[2] in _FUTEX_WAITS and not call[4]  # with no time limit
             except OSError as error:
                 swallow(error)
         return self._is_alive() and not self.is_stuck
@@ -264,6 +263,8 @@ def _leave_the_program(mask: set[int], collects: bool) -> None:
         _signal.signal(number, (lambda *_: None) if callable(handler) else handler or 0)
     _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
     libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_signal.SIGKILL))
+    if hasattr(libc, "on_exit"):  # A library's exit() must not get as far as the program's work.
+        libc.on_exit(libc._exit, None)
     gc.freeze()
     if collects:
         gc.enable()

@@ -144,6 +144,21 @@ def test_a_question_may_multiply_matrices():
     assert found == [[400, False], [400, True]]
 
 
+def test_a_native_exit_in_the_copy_does_none_of_the_hosts_exit_work(tmp_path):
+    code = """
+        import ctypes
+        libc = ctypes.CDLL(None)
+        os.mkdir(name := b"scratch")
+        libc["__cxa_atexit"](libc.rmdir, name, None)
+        try:
+            lazyaccel.ask(libc.exit, 3)
+        except lazyaccel.LazyAccelError as error:
+            show([str(error)[-6:], os.listdir()])
+        os._exit(0)
+    """
+    assert shown(BEGINNING, code, cwd=tmp_path) == ["code 3", ["scratch"]]
+
+
 def test_the_hosts_own_reaper_never_meets_the_copy():
     code = """
         import signal
