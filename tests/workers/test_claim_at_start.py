@@ -162,7 +162,7 @@ SERVERS = {
     ),
     "uvicorn": (
         "serve()\nasync def app(scope, receive, send): ...",
-        "served:app --workers 4 --uds socket --lifespan off --timeout-worker-healthcheck 100",
+        "served:app --workers 4 --uds socket --lifespan off --timeout-worker-healthcheck 10",
     ),
     "celery": (
         """
