@@ -1,6 +1,7 @@
 """Keeps what is known of each runtime in this process, and hands it down through forks."""
 
 import os
+from _collections_abc import Callable
 from _thread import get_ident
 
 from .._backends import registry
@@ -46,6 +47,8 @@ class Tracker:
         self.added: list[tuple[str, hints.Stage, int]] = []
         #: Whether this process is a disposable copy, made by `ask()` or `defer()`.
         self.is_copy = False
+        #: Called before each look, so that a start that was only noted gets its origin.
+        self.before_look: list[Callable[[], None]] = []
         # A sign can disappear, but a runtime never becomes unstarted, so certain signs are kept.
         self._recorded: dict[str, Sign] = {}
         self._uncertain: dict[str, Sign] = {}  # as of the last look
@@ -57,6 +60,8 @@ class Tracker:
 
     def look(self, backend: str | None = None, *, added: bool = True) -> dict[str, Sign]:
         """Read the process, and return the signs of one backend or of all, in priority order."""
+        for catch_up in self.before_look:
+            catch_up()
         if self._pid != os.getpid():  # Native code forked, and ran no hook.
             self.inherit()
         names = registry.backends() if backend is None else (registry.check_name(backend),)
