@@ -393,6 +393,9 @@ class _Search:
 
     def _objection(self, name: str, found: Inventory) -> str | None:
         """Why none of the packages that were built for a backend can run on it, or None."""
+        if not self.packages:  # The caller vouches for the code, but not for the driver.
+            problem = registry.get(name).objection(found, Build("", name, archs=()))
+            return problem and f"this program {problem}"
         objection = None
         for package in _builders(name, self.packages):
             # A framework's wheel brings a binding along, which must not outvote it.

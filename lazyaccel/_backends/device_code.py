@@ -71,11 +71,12 @@ def code_in(
     is_whole = not any(each.is_damaged for each in libraries)
     for backend in sorted({backend for each in libraries for backend in each.archs}):
         holders = [each for each in libraries if backend in each.archs]
-        toolkits = {each.toolkits.get(backend) for each in holders}
+        toolkits = {each.toolkits[backend] for each in holders if backend in each.toolkits}
         lists = [each.archs[backend] for each in holders]
         archs = {arch for each in lists for arch in each or ()}
         code[backend] = {
             # With a library for each toolkit, the package picks one as it is imported.
+            # One that shows none has its runtime from another.
             "toolkit": toolkits.pop() if len(toolkits) == 1 else None,
             "archs": sorted(archs, key=_order) if is_whole and all(lists) else None,
         }

@@ -1,6 +1,7 @@
 """`current()` says "cuda" exactly where the real libcuda can start, and asks only when in doubt."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -77,11 +78,56 @@ def test_a_library_older_than_the_kernel_module(searching):
     assert shown(ASK, VERDICTS) == REFUSED
 
 
-def test_a_library_whose_name_has_no_version(searching, tmp_path):
+def test_a_newer_library_that_only_cuinit_can_judge(searching):
+    searching(gpu_model.LIBCUDA["550"], libcuda="535")
+    assert shown(ASK, VERDICTS) == REFUSED
+
+
+def test_a_workstations_gpu_is_not_taken_to_have_forward_compatibility(on_gpu, install):
+    """Here cuInit accepts it all the same, and has the last word."""
+    install(torch_for("sm_90", toolkit="12.2"))
+    on_gpu("H100")
+    rename = """
+    from lazyaccel._backends.cuda import _scan
+    read = _scan._information
+    _scan._information = lambda address: {**read(address), "Model": "NVIDIA GeForce RTX 4090"}
+    """
+    assert shown(ASK, rename, VERDICTS) == ["cuda", True, True]
+
+
+def test_a_blank_file_in_the_librarys_place(searching, tmp_path):
+    """An image keeps one where the driver was mounted while it was built."""
+    name = (gpu_model.LIBCUDA["595"] / "libcuda.so.1").resolve().name
+    (tmp_path / name).touch()
+    (tmp_path / "libcuda.so.1").symlink_to(name)
+    searching(tmp_path, nvml=False)
+    assert shown(ASK, VERDICTS) == REFUSED
+
+
+@pytest.mark.parametrize(
+    ("library", "kernel", "verdicts"),
+    [
+        *[(branch, branch, SETTLED) for branch in ("535", "595")],
+        *[(library, "575", REFUSED) for library in ("535", "595")],
+        ("595", "535", SETTLED),
+    ],
+)
+def test_a_library_whose_name_has_no_version(searching, tmp_path, library, kernel, verdicts):
     """Apptainer binds the host's so."""
-    shutil.copy(gpu_model.LIBCUDA["535"] / "libcuda.so.1", tmp_path)
-    searching(tmp_path, libcuda="535")
-    assert shown(ASK, VERDICTS) == SETTLED
+    shutil.copy(gpu_model.LIBCUDA[library] / "libcuda.so.1", tmp_path)
+    searching(tmp_path, libcuda=kernel, nvml=False)
+    assert shown(ASK, VERDICTS) == verdicts
+
+
+def test_a_stub_that_is_loaded_wins_over_a_sound_search_path(searching, tmp_path):
+    stub = native.library(tmp_path / "libcuda.so.1", STUB, "-Wl,-soname,libcuda.so.1")
+    searching(gpu_model.LIBCUDA["595"], nvml=False)
+    assert shown(ASK, f"ctypes.CDLL('{stub}')", VERDICTS) == REFUSED
+
+
+def test_a_caller_who_lists_backends_is_told_too(searching):
+    searching()
+    assert shown(ASK, "show([lazyaccel.current(among=['cuda']), starts()])") == [None, False]
 
 
 def test_a_library_that_the_program_loads_by_its_path(searching):
@@ -95,13 +141,27 @@ def test_the_search_path_is_the_one_that_the_process_began_with(searching):
     assert shown(ASK, "del os.environ['LD_LIBRARY_PATH']", VERDICTS) == SETTLED
 
 
+def test_a_search_path_that_is_set_too_late_finds_nothing(searching):
+    searching(nvml=False)
+    change = f"os.environ['LD_LIBRARY_PATH'] = '{gpu_model.LIBCUDA['595']}'"
+    assert shown(ASK, change, VERDICTS) == REFUSED
+
+
+def test_the_report_starts_no_runtime(on_gpu, install, monkeypatch):
+    install(torch_for("sm_90", toolkit="12.2"))
+    on_gpu("H100")
+    monkeypatch.setenv("LAZYACCEL_DEBUG", "1")
+    started = [re.findall(r"to run .*:(\w+)", cli(*words).stderr) for words in ([], ["doctor"])]
+    assert ["start" in str(each) or "ask_driver" in str(each) for each in started] == [False, True]
+
+
 @needs.linux
 @pytest.mark.parametrize("mark", [None, "etc/NIXOS", "etc/ld.so.cache"])
 def test_what_a_machines_files_excuse(machine, install, mark):
     """No libcuda is on this computer's search path, so any child would say no."""
     install(torch_for("sm_90"))
     machine.nvidia(1).write("usr/lib/os-release")
-    machine.write("opt/driver/libcuda.so.580.65.06")
+    machine.write("opt/driver/libcuda.so.580.65.06", "code" * 50_000)
     machine.link("opt/driver/libcuda.so.1", "libcuda.so.580.65.06")
     if mark:
         machine.write(mark, b"glibc-ld.so.cache1.1\xff\0/opt/driver/libcuda.so.1\0/lib/libc.so.6\0")

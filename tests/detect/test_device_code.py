@@ -372,7 +372,8 @@ CUDART = b"CUDA driver version is insufficient for CUDA runtime version\0cuMemAl
 )
 def test_a_runtime_that_is_linked_in_gives_the_toolkit(kernels, constants, toolkit):
     library = elf({".nv_fatbin": fatbin("sm_90"), ".rodata": constants})
-    assert kernels(library) == (Build("kernels", "cuda", toolkit, ("sm_90",)),)
+    borrower = cuda_library("sm_90")  # It has its runtime from the first.
+    assert kernels(library, borrower) == (Build("kernels", "cuda", toolkit, ("sm_90",)),)
 
 
 @pytest.mark.wheels

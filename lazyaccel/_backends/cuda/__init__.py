@@ -86,19 +86,17 @@ class Cuda(Backend):
 
 def _of_driver(found: _scan.Gpus, toolkit: str | None) -> str | None:
     """Why the driver's library cannot start a build for this CUDA version, or None."""
-    needed, branch = major(toolkit) or 0, major(found.driver_version)
-    if branch is None:  # A Jetson need not have the kernel module, and may well be too old.
-        is_new_enough = not (needed and any(gpu.integrated for gpu in found.devices))
-    else:  # For a CUDA past the table, no kernel module is known to be new enough.
-        is_new_enough = not needed or branch >= _scan.FIRST_BRANCH.get(needed, branch + 1)
-    vouched = [major(each) or 0 for each in _scan.vouched_for(found)]
-    is_new_enough = is_new_enough or min(vouched, default=0) >= needed
-    if vouched and is_new_enough:
+    needed, vouched = major(toolkit) or 0, _scan.vouched_for(found)
+    if branch := major(found.driver_version):
+        # For a CUDA past the table, no kernel module is known to be new enough.
+        is_new_enough = branch >= _scan.FIRST_BRANCH.get(needed, branch + 1)
+    else:  # A Jetson need not have the kernel module, and may well be too old.
+        is_new_enough = not any(gpu.integrated for gpu in found.devices)
+    if vouched and (is_new_enough or all((major(each) or 0) >= needed for each in vouched)):
         return None
     from . import _libcuda
 
-    problem = None if vouched else _libcuda.unusable(found)
-    return problem or (None if is_new_enough else _libcuda.too_new(found, str(toolkit)))
+    return (None if vouched else _libcuda.unusable(found)) or _libcuda.too_new(found, str(toolkit))
 
 
 # Which compiled code runs on which GPU.

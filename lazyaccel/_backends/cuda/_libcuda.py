@@ -1,6 +1,7 @@
 """The libcuda that this process would use, and which builds it can run.
 
-A child loads it, so the answer is the dynamic loader's own. The child does not call cuInit.
+A child loads it, so the answer is the dynamic loader's own. Another calls cuInit, but only where
+the files could not vouch for the library.
 """
 
 from __future__ import annotations
@@ -8,10 +9,12 @@ from __future__ import annotations
 import os
 import sys
 
+from ..._child import Answer, ask
 from ..._host import files
 from ..._host.cache import forget_answers, once
 from ..._records import Inventory, Record
-from ._scan import FIRST_BRANCH, JETSON_NODES, compatibility, consumer_gpu, major
+from . import _scan
+from ._scan import FIRST_BRANCH, major
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:  # Importing typing would slow every question to a child.
@@ -19,10 +22,11 @@ if TYPE_CHECKING:  # Importing typing would slow every question to a child.
 
 # Never plain libcuda.so, which is often the toolkit's stub.
 SONAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-_STEMS = ("libcuda.so", "nvcuda.dll")
 ANSWER = "lazyaccel._backends.cuda._libcuda:examine"  # a key in snapshots, not a module
+START = "cuda.cuInit"  # likewise
 _LOADED_VARIABLE = "LAZYACCEL_LOADED_LIBCUDA"
 _STUB_LIBRARY = 34
+_MISMATCHES = {803: "cuInit fails with error 803", 804: "the GPU has no forward compatibility"}
 
 
 class Libcuda(Record):
@@ -39,21 +43,19 @@ class Libcuda(Record):
         return suffix if (major(suffix) or 0) >= min(FIRST_BRANCH.values()) else None
 
 
-def find() -> Libcuda:
-    return _find(_loaded())  # One that is here already wins over any search.
-
-
-def _loaded() -> str | None:
-    from ..._host.process import Process
-
-    return min(Process().libraries(*_STEMS), default=None)
+def _ask(key: str, function: str) -> Answer:
+    """Call one of this module's functions in a child that has this process's libcuda."""
+    return _ask_once(key, function, _scan.loaded_library())
 
 
 @once
-def _find(loaded: str | None) -> Libcuda:
-    from ..._child import ask
+def _ask_once(key: str, function: str, loaded: str | None) -> Answer:
+    env = {_LOADED_VARIABLE: loaded, "LD_LIBRARY_PATH": _scan.search_path() or None}
+    return ask(key, f"{__name__}:{function}", env)
 
-    answer = ask(ANSWER, f"{__name__}:examine", {_LOADED_VARIABLE: loaded})
+
+def find() -> Libcuda:
+    answer = _ask(ANSWER, "examine")
     if answer.failure:
         return Libcuda("unknown", f"the child {answer.failure}")
     try:  # A snapshot's answer can hold anything.
@@ -72,9 +74,12 @@ def unusable(inventory: Inventory) -> str | None:
         return f"cannot load the driver's library: {library.detail}"
     if library.state == "stub":
         return f"would load {library.path}, which is the toolkit's stub and no driver"
+    is_own = library.release is not None and library.release == inventory.driver_version
+    if is_own or library.state != "found" or (code := _ask(START, "start").value) == 0:
+        return None
     if library.release and is_wsl():
         return f"would load {library.path}, and WSL needs the Windows driver's libcuda"
-    why = mismatch(library, inventory)
+    why = mismatch(library, inventory) or _MISMATCHES.get(code)
     return why and f"would load {library.path}, which does not match the kernel's driver: {why}"
 
 
@@ -105,7 +110,7 @@ def mismatch(library: Libcuda, inventory: Inventory) -> str | None:
         return None
     if _numbers(ours) < _numbers(kernel):
         return "it is older than the module"
-    if name := consumer_gpu(inventory):
+    if name := _scan.consumer_gpu(inventory):
         return f"the {name} has no forward compatibility"
     if library.branches and major(kernel) not in library.branches:
         return f"it accepts only the branches {', '.join(map(str, library.branches))}"
@@ -115,7 +120,7 @@ def mismatch(library: Libcuda, inventory: Inventory) -> str | None:
 
 
 def is_jetson() -> bool:
-    return any(map(files.exists, ("/etc/nv_tegra_release", *JETSON_NODES)))
+    return any(map(files.exists, ("/etc/nv_tegra_release", *_scan.JETSON_NODES)))
 
 
 def is_wsl() -> bool:
@@ -132,16 +137,30 @@ def _numbers(version: str) -> list[int]:
     return [files.number(part) or 0 for part in version.split(".")]
 
 
-def examine() -> dict[str, Any]:
-    """The fields of a Libcuda. It runs only in a disposable child."""
+# What follows runs only in a disposable child.
+
+
+def _load() -> Any:
     import ctypes
 
     loaded = os.environ.get(_LOADED_VARIABLE, "")
+    return ctypes.CDLL(loaded if os.path.exists(loaded) else SONAME)
+
+
+def start() -> int:
+    """cuInit's result."""
+    return int(_load().cuInit(0))
+
+
+def examine() -> dict[str, Any]:
+    """The fields of a Libcuda."""
+    import ctypes
+
     try:
-        driver = ctypes.CDLL(loaded if os.path.exists(loaded) else SONAME)
+        driver = _load()
     except OSError as error:
         return {"state": "missing", "detail": str(error)}
-    path = _loaded() or SONAME
+    path = _scan.loaded_library() or SONAME
     version = ctypes.c_int()
     code = driver.cuDriverGetVersion(ctypes.byref(version))
     if code == _STUB_LIBRARY:
@@ -149,5 +168,5 @@ def examine() -> dict[str, Any]:
     if code:
         return {"state": "unknown", "detail": f"cuDriverGetVersion failed with error {code}"}
     cuda_version = f"{version.value // 1000}.{version.value % 1000 // 10}"
-    branches = compatibility(path)[1]
+    branches = _scan.compatibility(path)[1]
     return {"state": "found", "path": path, "cuda_version": cuda_version, "branches": branches}

@@ -7,6 +7,7 @@ Source: nv-procfs.c and nv-caps.c in NVIDIA/open-gpu-kernel-modules.
 """
 
 import os
+import sys
 from _collections_abc import Iterable, Iterator
 from stat import S_ISLNK
 
@@ -28,6 +29,9 @@ JETSON_NODES = ("/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvhost-gp
 _USUAL_FOLDERS = ("lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu", "lib64", "lib")  # in /usr
 # {"format":1,"CUDA version":"13.2","driver":[535,570,580,590,595],"device":[1,2,7]}
 _NOTE, _NOTE_WITHIN = b'{"format":1,"CUDA version":"', 48 << 10  # of the library's end
+_FIRST_BRANCH_WITH_NOTE = 575
+_SMALLEST_LIBRARY = 128 << 10  # The toolkit's stub is under 100 KB, and an image may hold a blank.
+_DATA_CENTRE = ("Tesla", *(f"NVIDIA {start}" for start in ("A", "B", "H", "L", "GB", "GH")))
 _JETSON_CHIPS = {"tegra210": 53, "tegra186": 62, "tegra194": 72, "tegra234": 87, "tegra264": 110}
 _INTEGRATED = (*_JETSON_CHIPS.values(), 101, 121)  # Thor's number before CUDA 13, and the GB10
 # Sources: "Compute Capabilities" in the CUDA Programming Guide, and for the last two types
@@ -313,10 +317,9 @@ def vouched_for(found: Inventory) -> list[str]:
         # A capture of /proc and /sys says nothing of libraries, and NixOS has no /usr/lib.
         if files.platform() != "linux" or not files.exists("/usr/lib"):
             return [""]
-        for search_path in _search_paths():
-            versions = [_vouch(path, found) for path in _libraries(search_path)]
-            if versions and None not in versions:
-                return [each or "" for each in versions]
+        versions = [_vouch(path, found) for path in _libraries()]
+        if versions and None not in versions:
+            return [each or "" for each in versions]
         # Each of Nix's packages has a search path of its own.
         return [""] if any(map(files.exists, ("/etc/NIXOS", "/run/opengl-driver/lib"))) else []
 
@@ -326,14 +329,19 @@ def vouched_for(found: Inventory) -> list[str]:
 
 def _vouch(path: str, found: Inventory) -> str | None:
     release, branch = path.rpartition("/libcuda.so.")[2], major(found.driver_version)
-    if not branch or (major(release) or 0) <= 1:
-        # Bind mounts, Jetsons and WSL give it no version. The toolkit's stub is under 100 KB.
-        return "" if os.stat(path).st_size > 128 << 10 else None
-    if release == found.driver_version:
+    # A loaded library's file may be gone, since the driver was upgraded.
+    if files.exists_real(path) and os.stat(path).st_size < _SMALLEST_LIBRARY:
+        return None
+    if not branch or release in (found.driver_version, "1.1"):  # A Jetson's has no version.
         return ""
     cuda, branches = compatibility(path)
-    is_newer = (major(release) or 0) > branch
-    return cuda if is_newer and branch in branches and not consumer_gpu(found) else None
+    if release == "1":  # Nor has WSL's, or one that a container has bound under this name.
+        is_own = max(branches) == branch if branches else branch < _FIRST_BRANCH_WITH_NOTE
+        if is_own or files.exists("/dev/dxg"):
+            return ""
+    # Forward compatibility is certain only on a data centre's GPUs.
+    is_served = all((each.name or "").startswith(_DATA_CENTRE) for each in found.devices)
+    return cuda if is_served and branch in branches and branch < max(branches) else None
 
 
 def compatibility(path: str) -> tuple[str, list[int]]:
@@ -355,21 +363,32 @@ def consumer_gpu(found: Inventory) -> str | None:
     return next((name for name in names if "GeForce" in name or "TITAN" in name), None)
 
 
-def _search_paths() -> Iterator[str]:
-    """The loader reads its variable as the process starts, and a program may change it later."""
-    yield os.environ.get("LD_LIBRARY_PATH", "")
-    if start := files.read_real("/proc/self/environ", 1 << 20):
-        yield f"\0{start}".partition("\0LD_LIBRARY_PATH=")[2].partition("\0")[0]
+def search_path() -> str:
+    """LD_LIBRARY_PATH as the loader read it, when the process began. Later changes do nothing."""
+    start = files.read_real(files.location("/proc/self/environ"), 1 << 20)
+    if start is None or "\0\0" in start:  # setproctitle has blanked it.
+        return os.environ.get("LD_LIBRARY_PATH", "")
+    return f"\0{start}".partition("\0LD_LIBRARY_PATH=")[2].partition("\0")[0]
 
 
-def _libraries(search_path: str) -> list[str]:
+def loaded_library() -> str | None:
+    """The libcuda that is here already, which wins over any search."""
+    from ..._host.process import Process
+
+    return min(Process().libraries("libcuda.so", "nvcuda.dll"), default=None)
+
+
+def _libraries() -> list[str]:
     """The files among which the loader chooses libcuda."""
 
     def held_in(folders: Iterable[str]) -> Iterator[str]:
         paths = (files.location(f"{folder}/libcuda.so.1") for folder in folders if folder)
         return map(_followed, filter(files.exists_real, paths))
 
-    if first := next(held_in(search_path.split(":")), None):
+    # Every framework imports ctypes. A process without it is spared the look at its libraries.
+    may_have_one = "ctypes" in sys.modules or "libcuda" in os.environ.get("LD_PRELOAD", "")
+    loaded = loaded_library() if may_have_one else None
+    if first := loaded or next(held_in(search_path().split(":")), None):
         return [first]
     cache = files.read_real(files.location("/etc/ld.so.cache"), 4 << 20) or ""
     listed = (text.rpartition("\0")[2] for text in cache.split("/libcuda.so.1\0")[:-1])

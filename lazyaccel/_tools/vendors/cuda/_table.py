@@ -39,6 +39,7 @@ _SHAPES = {
         },
     ),
     _mask.RANKS: [{"name": TEXT, "uuid": TEXT, "pci_address": TEXT}],
+    _libcuda.START: int,
     "cuda.libraries": [str],
 }
 
