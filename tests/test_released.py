@@ -9,6 +9,7 @@ import pytest
 
 import lazyaccel
 from lazyaccel import Device, Hazard, Inventory, Probe, Sign
+from lazyaccel._tools.snapshots import take
 from lazyaccel.testing import simulate
 from support import needs
 from support.released import lost
@@ -73,3 +74,11 @@ def test_version_1():
         assert lazyaccel.current(package="torch") == "cuda"
         assert [device.kind for device in lazyaccel.devices("opencl")] == ["gpu"]
     assert json.loads(cli("--from", VERSION_1, "doctor", "--json").stdout)["findings"] == []
+
+
+@pytest.mark.parametrize("machine", PINNED["machines"])
+def test_a_snapshot_of_its_replay_opens_too(machine):
+    with simulate(PINNED["machines"][machine]["snapshot"]):
+        then, again = (lazyaccel.current(), lazyaccel.devices()), take()
+    with simulate(json.loads(json.dumps(again))):
+        assert (lazyaccel.current(), len(lazyaccel.devices())) == (then[0], len(then[1]))

@@ -480,3 +480,11 @@ def test_wide_cpu_lists_are_shared_and_too_many_are_refused():
         assert (len(first.cpus), first.cpus is last.cpus) == (8192, True)
     with pytest.raises(ValueError, match="node0/cpulist"), simulate(machine(200, "0-65535")):
         pass
+    linked = machine(200, "0")
+    del linked["files"][path := "sys/devices/system/node/node0/cpulist"]
+    linked["files"][path.replace("cpulist", "wide")] = "0-65535"
+    with (
+        pytest.raises(ValueError, match="node0/wide"),
+        simulate({**linked, "links": {path: "wide"}}),
+    ):
+        pass

@@ -13,7 +13,7 @@ from ..._backends import builds, registry
 from ..._defer import _simulated
 from ..._errors import LazyAccelError
 from ..._host.replay import LinkError, Replay
-from ..vendors import TEXT
+from ..vendors import TEXT, BackendTools
 
 FORMAT = "lazyaccel-snapshot"
 VERSION = 1
@@ -91,7 +91,7 @@ def check(document: object) -> dict[str, Any]:
     for name, (is_valid, expected) in _TABLES.items():
         unasked = {k: v for each in tools for k, v in each.unasked.get(name, {}).items()}
         snapshot[name] = {**unasked, **_table(document, name, is_valid, expected)}
-    _check_shapes(snapshot, {k: v for each in tools for k, v in each.shapes.items()})
+    _check_shapes(snapshot, tools)
     _check_tree(snapshot)
     _check_cpu_lists(snapshot)
     for package in filter(snapshot["builds"].get, snapshot["builds"]):
@@ -200,10 +200,14 @@ def _paths(document: Mapping[str, Any], name: str) -> list[str]:
     return list(paths)
 
 
-def _check_shapes(snapshot: dict[str, Any], shapes: Mapping[str, Any]) -> None:
+def _check_shapes(snapshot: dict[str, Any], tools: list[BackendTools]) -> None:
     """An answer or a fact that has no shape is checked where it is used."""
     answers = {name: each["value"] for name, each in snapshot["answers"].items() if "value" in each}
-    shapes = {**shapes, **_FRAMEWORK_SHAPES, **_simulated.SHAPES}
+    shapes: dict[str, Any] = {**_FRAMEWORK_SHAPES, **_simulated.SHAPES}
+    for each in tools:
+        # A replay gives None for a fact that it lacks, and a snapshot of that replay records so.
+        nullable = snapshot["facts"].keys() - each.unasked.get("facts", {}).keys()
+        shapes |= {k: (v, type(None)) if k in nullable else v for k, v in each.shapes.items()}
     for name in snapshot["packages"]:
         if shape := _PACKAGE_SHAPES.get(name.partition(":")[0]):
             shapes[name] = (shape, type(None))
@@ -252,12 +256,14 @@ def _distance(value: object, shape: object) -> int:
 
 def _check_cpu_lists(snapshot: dict[str, Any]) -> None:
     """A few characters can name thousands of CPUs, which each device then lists one by one."""
-    lists = {path: text for path, text in snapshot["files"].items() if path.endswith("cpulist")}
-    paths = chain(snapshot["files"], snapshot["present"])
-    holders = len(lists) + sum(path.startswith("dev/") for path in paths)
-    for path, text in lists.items():
-        highest = max(map(int, re.findall(r"[0-9]{1,6}", text)), default=0)
-        if highest * holders > _MOST_NEARBY_CPUS:
+    paths = (path for name in ("files", "links", "present") for path in snapshot[name])
+    # Each device has a node, or an object in a child's answer.
+    devices = sum(path.startswith("dev/") for path in paths) + str(snapshot["answers"]).count("{")
+    for path, text in snapshot["files"].items():  # Any can be a list, by way of a link.
+        is_list = re.fullmatch(r"[0-9,-]+", text.strip())
+        runs = re.findall(r"\b([0-9]{1,6})-([0-9]{1,6})\b", text) if is_list else []
+        count = text.count(",") + sum(max(int(last) - int(first), 0) for first, last in runs)
+        if is_list and count * devices > _MOST_NEARBY_CPUS:
             raise SnapshotError(f'in "files", {_quote(path)} lists too many CPUs for its devices')
 
 
