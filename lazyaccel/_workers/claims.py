@@ -15,19 +15,23 @@ import json
 import os
 import platform
 import secrets
+import sys
 import threading
 import time
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from numbers import Real
 
 from .._backends import registry
 from .._detect import devices, free_memory
-from .._errors import NoAcceleratorError
+from .._errors import LazyAccelError, NoAcceleratorError
 from .._host import files
 from .._host.forks import after_fork
 from .._records import Device, Record
 from .._words import counted
 from . import claim_file, launch, ranks
+from .claim_file import ClaimFile
 from .launch import CLAIMED_VARIABLE, checked_integer
 
 _PLACES = 1 << 12  # the most claims on one device
@@ -49,7 +53,12 @@ class Ticket(Record):
     def witness(self) -> int:
         return self.secret ^ self.place
 
+    @property
+    def locks(self) -> set[int]:
+        return {self.place, self.witness}
 
+
+_setsid: Callable[[], None] | None = None  # the real one, once it has been replaced
 one_at_a_time = threading.RLock()  # Record locks do not tell a process's threads apart.
 after_fork(lambda: one_at_a_time._at_fork_reinit())  # type: ignore[attr-defined]
 
@@ -113,7 +122,8 @@ def claim_for_process(
         raise NoAcceleratorError(f"cannot claim {counted(count, f'{name} device')}: {why}.")
     if not (is_claimed or is_in_time):
         launch.require_unstarted(name, "claim a device", "claim")
-    file = claim_file.descriptor(may_hold_locks=bool(tickets))
+    file = claim_file.opened(may_hold_locks=bool(tickets))
+    _follow_daemons()
     if is_claimed:
         return _claim_again(file, offer, tickets, timeout)
     places = _wait_for(file, offer, count, share, min_free, timeout)
@@ -121,7 +131,7 @@ def claim_for_process(
     for device, (start, place) in zip(chosen, places.items(), strict=True):
         secret = secrets.randbelow(_RANGES * _PLACES)
         tickets[start] = Ticket(device.index, device.mask_id, bool(share), place, secret)
-        _hold(file, tickets[start])
+    file.hold({byte for start in places for byte in tickets[start].locks})
     masks = launch.in_order(name, chosen)
     mark = launch.mark_variable(name, 0, masks, count, ranks.with_true_rank(os.environ))
     launch.set_variables({**masks, **mark, CLAIMED_VARIABLE: _spell(tickets)})
@@ -129,29 +139,56 @@ def claim_for_process(
 
 
 def _claim_again(
-    file: int, offer: Offer, tickets: dict[int, Ticket], timeout: float
+    file: ClaimFile, offer: Offer, tickets: dict[int, Ticket], timeout: float
 ) -> tuple[Device, ...]:
     """Hold what this process or an ancestor once claimed. The locks may have ended since."""
     for start, device in offer.items():
         ticket = tickets[start]
-        with claim_file.turn(file):
-            is_ours = claim_file.is_taken(file, ticket.witness)
-            is_ours = is_ours or claim_file.take(file, ticket.place)
-        if not is_ours:
+        if not _is_still_ours(file, ticket):
             lost = {start: device.replace(index=ticket.index)}
-            why = "Its earlier claim ended when its holder exited or closed the descriptor."
+            why = "Its earlier claim ended when its holder did."
             places = _wait_for(file, lost, 1, ticket.share, None, timeout, why)
             tickets[start] = ticket.replace(place=places[start])
             os.environ[CLAIMED_VARIABLE] = _spell(tickets)
-        _hold(file, tickets[start])
+        file.hold(tickets[start].locks)
     return tuple(
         device.replace(index=tickets[start].index, mask_id=tickets[start].mask_id)
         for start, device in offer.items()
     )
 
 
+def _is_still_ours(file: ClaimFile, ticket: Ticket) -> bool:
+    """Whether a relative holds the place, or else this process has now taken it."""
+    for pause in (0.1, 0):  # A relative may have taken the place, and be about to lock the witness.
+        with file.turn():
+            if file.is_taken(ticket.witness) or file.take(ticket.place):
+                return True
+        time.sleep(pause)
+    return False
+
+
+def _follow_daemons() -> None:
+    """A daemon goes on in a child, and only its call of setsid() tells it from other children."""
+    global _setsid
+    if sys.platform != "win32" and _setsid is None:
+        _setsid, os.setsid = os.setsid, setsid
+
+
+def setsid() -> None:
+    """`os.setsid()`, after which this process and its forks hold the devices that it has."""
+    assert _setsid
+    _setsid()
+    with one_at_a_time, suppress(LazyAccelError):  # It may have lost the right to open the file.
+        for ticket in _tickets().values():
+            if _is_still_ours(file := claim_file.opened(may_hold_locks=True), ticket):
+                file.hold(ticket.locks, for_forks=True)
+            else:
+                message = f"another process has claimed device {ticket.index} since this one did"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
 def _wait_for(
-    file: int,
+    file: ClaimFile,
     offer: Offer,
     count: int,
     share: bool,
@@ -163,7 +200,7 @@ def _wait_for(
     deadline, name = time.monotonic() + timeout, next(iter(offer.values())).backend
     while True:
         obstacles = _short_of_memory(name, offer, min_free) if min_free else {}
-        with claim_file.turn(file):
+        with file.turn():
             holders = {start: _taken_places(file, start) for start in offer}
             obstacles |= {start: "is claimed" for start in offer if holders[start] and not share}
             usable = [start for start in offer if start not in obstacles]
@@ -193,34 +230,29 @@ def _short_of_memory(name: str, offer: Offer, min_free: float) -> dict[int, str]
     }
 
 
-def _taken_places(file: int, start: int) -> set[int]:
+def _taken_places(file: ClaimFile, start: int) -> set[int]:
     taken = set()
     for place in range(start, start + _PLACES):
-        if not claim_file.is_taken(file, place, start + _PLACES - place):
+        if not file.is_taken(place, start + _PLACES - place):
             break
-        if claim_file.is_taken(file, place):
+        if file.is_taken(place):
             taken.add(place)
-    return taken
+    return taken - file.anchored
 
 
 def _lowest_free(start: int, taken: set[int]) -> int:
     return min(set(range(start, start + len(taken) + 1)) - taken)
 
 
-def _take_all(file: int, places: Iterable[int]) -> bool:
+def _take_all(file: ClaimFile, places: Iterable[int]) -> bool:
     taken: list[int] = []
     for place in places:
-        if not claim_file.take(file, place):
+        if not file.take(place):
             for each in taken:
-                claim_file.release(file, each)
+                file.release(each)
             return False
         taken.append(place)
     return True
-
-
-def _hold(file: int, ticket: Ticket) -> None:
-    claim_file.hold(file, ticket.place)
-    claim_file.hold(file, ticket.witness)
 
 
 def _tickets() -> dict[int, Ticket]:

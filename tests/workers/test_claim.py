@@ -10,7 +10,7 @@ import pytest
 import lazyaccel
 from lazyaccel.testing import simulate
 from support import needs
-from support.children import holdings, started
+from support.children import holdings, started, until
 from support.launching import MASK, restored_environ  # noqa: F401
 from support.machine import gpu_uuid
 from support.running import cli, run, shown, unshared
@@ -157,10 +157,15 @@ def test_a_child_keeps_the_device_and_holds_it_only_if_it_asks(machine, holder, 
     assert "device 1 is claimed" in claimed() if asks else claimed() == ["1"]
 
 
-LOSSES = {
-    "closes descriptors": "os.closerange(3, 1024)",
-    "closes the file": "open(os.environ['LAZYACCEL_CLAIM_FILE']).close()",
-    "daemonizes": "pid = os.getpid(); os.fork() and os._exit(0)\nwhile os.getppid() == pid: pass",
+ORPHAN = "pid = os.getpid(); os.fork() and os._exit(0)\nwhile os.getppid() == pid: pass\n"
+CLOSE = "os.closerange(3, 1024)\n"
+SURVIVED = {
+    "closes descriptors": CLOSE,
+    "closes the file": "open(os.environ.get('LAZYACCEL_CLAIM_FILE', '/dev/full')).close()",
+    "forks once to daemonize": f"{ORPHAN}os.setsid(); {CLOSE}",
+    "forks twice to daemonize": f"{CLOSE}{ORPHAN}os.setsid()\n{ORPHAN}{CLOSE}",
+    "claimed between the forks": f"os.setsid()\n{ORPHAN}",
+    "execs": "os.execlp('sh', 'sh', '-c', 'echo lost; read line')",
 }
 
 
@@ -177,13 +182,49 @@ def answer_of(process):
     return process.stdout.readline().strip()
 
 
-@needs.posix
-@pytest.mark.parametrize("loss", LOSSES)
-def test_a_second_call_takes_back_a_claim_that_was_lost(machine, holder, loss):
+@needs.linux
+@pytest.mark.parametrize("is_named", [True, False], ids=["a named file", "the usual file"])
+@pytest.mark.parametrize("act", SURVIVED)
+def test_a_claim_lasts_with_no_second_call(machine, holder, environ, act, is_named):
     machine.nvidia(2)
-    job = holder(then=claims_again(LOSSES[loss]))
+    if not is_named:
+        del environ["LAZYACCEL_CLAIM_FILE"]
+    job = holder(then=claims_again(SURVIVED[act]))
+    assert (job.stdout.readline(), claimed()) == ("lost\n", ["1"])
+    job.stdin.close(), job.stdout.read()
+    until(lambda: claimed() == ["0"])
+
+
+@needs.linux
+def test_a_claim_of_several_devices_outlasts_exec(machine, holder):
+    machine.nvidia(3)
+    job = holder("2", then=claims_again(SURVIVED["execs"]))
+    assert (job.stdout.readline(), claimed()) == ("lost\n", ["2"])
+
+
+@needs.posix
+def test_a_second_call_takes_back_a_claim_that_was_lost(machine, holder):
+    machine.nvidia(2)
+    job = holder(then=claims_again(ORPHAN))
     assert (job.stdout.readline(), answer_of(job)) == ("lost\n", "0")
     assert claimed() == ["1"]
+
+
+@needs.posix
+def test_a_daemon_that_comes_too_late_is_told(machine, holder):
+    machine.nvidia(1)
+    late = "print('lost', flush=True); input(); sys.stderr = sys.stdout; os.setsid()"
+    job = holder(then=f"import os; {ORPHAN}{late}; sys.stdout.flush()")
+    assert (job.stdout.readline(), holder().gpus) == ("lost\n", [0])
+    assert "another process has claimed device 0" in answer_of(job)
+
+
+@needs.posix
+def test_a_process_is_not_in_its_own_way_once_its_variables_are_restored(machine, environ):
+    machine.nvidia(2)
+    first = lazyaccel.claim()
+    del environ[MASK], environ["LAZYACCEL_CLAIMED"]
+    assert lazyaccel.claim() == first
 
 
 @needs.posix
@@ -192,7 +233,7 @@ def test_a_lost_device_that_a_stranger_has_taken_can_only_be_shared(
     machine, holder, arguments, said
 ):
     machine.nvidia(2)
-    job = holder(arguments, then=claims_again(LOSSES["closes descriptors"]))
+    job = holder(arguments, then=claims_again(ORPHAN))
     assert job.stdout.readline() == "lost\n"
     stranger = holder()
     assert (stranger.gpus, said in answer_of(job)) == ([0], True)
