@@ -28,7 +28,7 @@ def work(_=None):
 """
 PARENTS = {
     "asked": """
-device = "cuda" if torch.cuda.is_available() and torch.cuda.get_device_capability() else "cpu"
+device = "cuda" if torch.cuda.is_available() else "cpu"
 use_the_gpu = lambda: torch.ones(2, device=device)
 """,
     "model": """
@@ -120,6 +120,7 @@ def output_of(command, folder):
 def works(host, prefix, folder):
     start, log = ["-m", *prefix.split()] if prefix else [], folder / "log"
     if host == "gunicorn":
+        (folder / "http.sock").unlink(missing_ok=True)  # The last server may not be gone yet.
         options = f"-m gunicorn --preload --timeout {PATIENCE} --bind unix:http.sock program"
         with serving([sys.executable, *start, *options.split()], log, cwd=folder) as server:
             answer = post(connect(server, folder / "http.sock"))[1].decode()

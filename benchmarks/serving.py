@@ -50,6 +50,7 @@ def memory_and_cpu(pid):
 def measure(command, workers, folder):
     path, log = folder / "http.sock", folder / "log"
     options = f"--workers {workers} --timeout {PATIENCE} --bind unix:{path} app:application"
+    path.unlink(missing_ok=True)  # The last server may not be gone yet.
     start = time.perf_counter()
     with ExitStack() as stack:
         command = [sys.executable, "-m", *command, *options.split()]

@@ -144,7 +144,7 @@ def _room_on_gpu(index: int) -> float:
         if hasattr(cuda, "get_per_process_memory_fraction"):
             whole = cuda.get_device_properties(index).total_memory
             free = min(free, whole * cuda.get_per_process_memory_fraction(index))
-        elif any(name.endswith("memory_fraction") for name in _cuda.package.debts()):
+        elif _cuda.package.settings_made:
             return -1  # An older torch does not tell the limit that was set.
     except RuntimeError:  # The real move will say what is wrong with the GPU.
         return -1

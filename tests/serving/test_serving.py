@@ -153,7 +153,8 @@ def test_rq(redis, monkeypatch, options, processes):
     monkeypatch.setenv("BROKER_URL", url := f"unix://{redis}")
     client = f"""
 import json, redis, rq
-queue = rq.Queue(connection=redis.Redis.from_url({url!r}), default_timeout={PATIENCE})
+connection = redis.Redis.from_url({url!r}, socket_timeout=None)
+queue = rq.Queue(connection=connection, default_timeout={PATIENCE})
 results = [queue.enqueue("model.embed", "Some text").latest_result({PATIENCE}) for _ in range(2)]
 print(json.dumps([each.return_value or each.exc_string for each in results]))
 """
