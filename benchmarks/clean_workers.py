@@ -3,7 +3,7 @@
     python benchmarks/clean_workers.py [--workers N] [--epochs N]
 
 It needs Linux and torch, and exits 1 if the bar is missed. An epoch is timed from its start until
-every worker has sent a batch. With a GPU, the parent has computed on it first.
+every worker has sent a batch, and until all have exited. With a GPU, the parent has used it first.
 """
 
 import argparse
@@ -26,7 +26,8 @@ class Records(torch.utils.data.Dataset):
         return torch.full([8], index)
 
 
-def start_of_an_epoch(workers, method):
+def epoch(workers, method):
+    """The milliseconds until its workers have started, and until they have also exited."""
     loader = torch.utils.data.DataLoader(
         Records(), num_workers=workers, multiprocessing_context=method
     )
@@ -34,7 +35,9 @@ def start_of_an_epoch(workers, method):
     batches = iter(loader)
     for _ in range(workers):
         next(batches)
-    return (time.perf_counter() - start) * 1000
+    started = time.perf_counter()
+    del batches
+    return (started - start) * 1000, (time.perf_counter() - start) * 1000
 
 
 def main():
@@ -48,14 +51,16 @@ def main():
     if torch.cuda.is_available():
         torch.ones(8, device="cuda").sum()
     first, *later = (
-        [start_of_an_epoch(options.workers, method) for method in ("spawn", None)]
+        [*epoch(options.workers, "spawn"), *epoch(options.workers, None)]
         for _ in range(options.epochs)
     )
-    theirs, ours = map(statistics.median, zip(*later, strict=True))
+    theirs, their_whole, ours, our_whole = map(statistics.median, zip(*later, strict=True))
     print(f"Until each of {options.workers} workers has sent a batch")
-    print(f"  first epoch    spawn {first[0]:6.0f} ms, clean workers {first[1]:6.0f} ms")
+    print(f"  first epoch    spawn {first[0]:6.0f} ms, clean workers {first[2]:6.0f} ms")
     print(f"  later epochs   spawn {theirs:6.0f} ms, clean workers {ours:6.0f} ms")
     print(f"  That is {theirs / ours:.0f} times sooner, and the bar is {BAR}.")
+    print("Until they have exited too")
+    print(f"  later epochs   spawn {their_whole:6.0f} ms, clean workers {our_whole:6.0f} ms")
     return 0 if theirs / ours >= BAR else 1
 
 

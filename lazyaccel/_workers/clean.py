@@ -7,13 +7,15 @@
 This is imported along with multiprocessing, so the rest is imported when a worker is started.
 """
 
-import ast
+import gc
 import pickle
 import sys
+import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from multiprocessing import context, reduction
 from multiprocessing.process import BaseProcess
+from types import FunctionType
 from typing import Any
 
 from .._defer import importing
@@ -21,8 +23,8 @@ from .._errors import LazyAccelError
 from .._host import swallow
 from .._host.forks import after_fork
 
-# A script that has none of these words cannot tell that it is a worker's copy.
-_GUARD_WORDS = {"__main__", "__mp_main__", "parent_process", "current_process"}
+_POOLS = ("multiprocessing.pool", "concurrent.futures.process")
+_UNSENDABLE = (TypeError, ValueError, RuntimeError, AttributeError, pickle.PickleError)
 
 _templates: dict[int, Any] = {}  # The one in use, by how many modules the program had then.
 after_fork(_templates.clear)
@@ -84,42 +86,17 @@ def _name_every_lock(lock: Any, clean: object) -> None:
 
 
 def _check_the_script() -> None:
-    from .sending import is_importing_main, main_script
+    from .script import Script
+    from .sending import guarded_names, is_importing_main, main_script
 
-    script = main_script()
+    path = main_script()
     # Reading it first spares a worker from running all of it again, up to this same line.
-    if is_importing_main() or (script and not _has_a_guard(script)):
+    if is_importing_main() or not Script(path).has_a_guard:
         raise LazyAccelError(
-            f"each clean worker imports {script or sys.argv[0]}, and would start workers of its "
+            f"each clean worker imports {path or sys.argv[0]}, and would start workers of its "
             'own. Put the code that starts them under `if __name__ == "__main__":`.'
         )
-
-
-@cache
-def _has_a_guard(script: str) -> bool:
-    """Also note what it defines under the guard."""
-    from .preloading import parse
-    from .sending import guarded_names
-
-    tree = parse(script)
-    for statement in tree.body:
-        if isinstance(statement, ast.If) and _mentions_a_guard(statement.test):
-            guarded_names.update(*map(_names_defined, statement.body))
-    return not tree.body or _mentions_a_guard(tree)
-
-
-def _mentions_a_guard(tree: ast.AST) -> bool:
-    values = (value for node in ast.walk(tree) for _, value in ast.iter_fields(node))
-    return any(isinstance(value, str) and value in _GUARD_WORDS for value in values)
-
-
-def _names_defined(node: ast.AST) -> list[str]:
-    """The global names that a statement defines or assigns."""
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        return [node.name]
-    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-        return [node.id]
-    return [name for child in ast.iter_child_nodes(node) for name in _names_defined(child)]
+    guarded_names.update(Script(path).guarded)
 
 
 def _template() -> Any:
@@ -158,14 +135,55 @@ def _pickled_process(process: object) -> bytes:
             met.append(value)
             return super().reducer_override(value)
 
+    class Copier(Pickler):
+        """torch's reducers would have all workers share a tensor, where a fork gives a copy."""
+
+        dispatch_table = {
+            kind: reducer
+            for kind, reducer in getattr(Pickler, "dispatch_table", {}).items()
+            if not getattr(reducer, "__module__", "").startswith("torch.multiprocessing")
+        }
+
     try:
-        return pickled(_Arrival(process), kind=Pickler)
-    except (TypeError, ValueError, RuntimeError, AttributeError, pickle.PickleError) as error:
+        message = pickled(process, kind=Pickler)
+    except _UNSENDABLE as error:
         swallow(error)
         raise LazyAccelError(
             f"cannot send {_name_of_the_last(met)} to a clean worker: {error}. Have the worker "
             "create it instead, such as on its first use."
         ) from error
+    is_in_a_pool = getattr(getattr(process, "_target", None), "__module__", None) in _POOLS
+    values = _pickled_globals(partial(pickled, kind=Copier), met, is_in_a_pool)
+    return pickle.dumps(_Arrival(message, values))
+
+
+def _pickled_globals(
+    dumps: Callable[[object], bytes], met: list[object], is_in_a_pool: bool
+) -> dict[str, bytes]:
+    """The globals for the script's code among the objects met, to which `dumps` adds."""
+    from .script import Script
+    from .sending import is_in_the_script, main_script
+
+    script, values, tried = Script(main_script()), vars(sys.modules["__main__"]), set[str]()
+    found: dict[str, bytes] = {}
+    while True:
+        code = {each.__qualname__.split(".")[0] for each in filter(is_in_the_script, met)}  # type: ignore[attr-defined]
+        code |= script.jobs if is_in_a_pool else set()
+        if not (names := set().union(*map(script.globals_for, code)) - tried):
+            return found
+        tried |= names
+        for name in sorted(names & values.keys()):
+            try:
+                found[name] = dumps(values[name])
+            except _UNSENDABLE as error:
+                swallow(error)
+                if name in script.guarded | script.assigned:  # Or else the worker makes its own.
+                    _warn_of_a_global(name, error)
+
+
+def _warn_of_a_global(name: str, error: Exception) -> None:
+    message = f"a clean worker does not get the value of the script's {name!r}: {error}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _name_of_the_last(met: list[object]) -> str:
@@ -185,14 +203,23 @@ def _name_of_the_last(met: list[object]) -> str:
 class _Arrival:
     """It unpickles as the Process, in a worker whose own workers and results are treated alike."""
 
-    def __init__(self, process: object) -> None:
-        self._process = process
+    def __init__(self, process: bytes, values: dict[str, bytes]) -> None:
+        self._arguments = process, values
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self._process,)
+        return _arrive, self._arguments
 
 
-def _arrive(process: object) -> object:
+def _arrive(process: bytes, values: dict[str, bytes]) -> object:
     take_over("multiprocessing")
     _send_by_value()
-    return process
+    if values:
+        # "spawn" runs the script in one namespace, which its functions keep, and copies that.
+        spaces = (each.__globals__ for each in gc.get_objects() if type(each) is FunctionType)
+        of_functions = next((each for each in spaces if each.get("__name__") == "__mp_main__"), {})
+        for name, value in values.items():
+            try:
+                of_functions[name] = vars(sys.modules["__main__"])[name] = pickle.loads(value)
+            except (*_UNSENDABLE, ImportError) as error:
+                _warn_of_a_global(name, error)
+    return pickle.loads(process)

@@ -33,13 +33,14 @@ assert sys.platform == "linux"
 # ruff: noqa: E402
 from .._channel import Channel, main as child_main
 from .._defer.switch import defer
+from .._errors import LazyAccelError
 from .._fork.policy import fork_hazards
 from .._fork.threads import obstacle
 from .._host import PACKAGE
 from .._host.forks import after_fork
 from .._host.process import Process
+from . import import_watch
 from .in_worker import flush_output
-from .preloading import is_in_a_package_folder, is_standard
 from .sending import (
     MOST_DESCRIPTORS,
     NUMBER,
@@ -47,6 +48,8 @@ from .sending import (
     file_stamp,
     import_as_worker,
     importing_main,
+    is_in_a_package_folder,
+    is_standard,
 )
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -114,7 +117,7 @@ def _supervise(channel: Channel, template: int) -> NoReturn:
 def _preload(
     requests: socket.socket,
     settings: Settings,
-    modules: dict[str, list[str]],
+    modules: list[str],
     import_once: Container[str],
 ) -> None:
     spawn.prepare({key: settings.basics[key] for key in ("name", "sys_argv", "sys_path", "dir")})
@@ -123,9 +126,11 @@ def _preload(
     atexit.register(gc.unfreeze)
     threads = set(_native_threads())
     _send(requests, ("done", None))
-    for name, names in modules.items():
-        import_as_worker(name, settings.main)
-        __import__(name, fromlist=names)  # which a lazy package loads only now
+    for name in modules:
+        if name in import_once:
+            import_as_worker(name, settings.main)
+        else:
+            _import_ahead(name)
         if reason := _runtime_started():
             _discard(
                 requests, "unfit", f"{reason} `lazyaccel check-import --defer` finds the line."
@@ -146,6 +151,16 @@ def _preload(
     gc.freeze()  # A worker's collections would otherwise copy every page that holds an object.
     if hasattr(_libc, "malloc_trim"):  # or each worker would merge malloc's free blocks for itself
         _libc.malloc_trim(0)
+
+
+def _import_ahead(name: str) -> None:
+    """The name may also be that of an attribute, which a lazy package loads only now."""
+    package, _, last = name.rpartition(".")
+    before = len(sys.modules)
+    with importing_main():
+        __import__(package or last, fromlist=[last] if package else [])
+    if len(sys.modules) != before:
+        import_watch.ahead.add(name)
 
 
 def _keep_temporary_files() -> None:
@@ -375,6 +390,7 @@ def _work(parent: socket.socket) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     tracker: Any = resource_tracker._resource_tracker
     tracker._fd, tracker._pid = descriptors[0], None
+    import_watch.begin()
     if child_arguments:
         os.setsid()
         sys.argv[1:] = [*child_arguments, *map(str, descriptors[1:])]
@@ -385,18 +401,34 @@ def _work(parent: socket.socket) -> NoReturn:
         basics, main, modules, is_watched = pickle.load(inbox)
         spawn.prepare(basics)
         with socket.socket(fileno=descriptors.pop()) as report:
-            for name in modules:
-                try:
-                    import_as_worker(name, main)
-                except BaseException as error:
-                    if not is_watched:
-                        raise
-                    _send(report, (name, *_described(error)))
-                    sys.exit(1)
-            _send(report, None)
+            _import_or_report(modules, main, report if is_watched else None)
+        import_watch.ahead.clear()  # A script that is not in `preload` comes after all that is.
         import_as_worker("__main__", main)
         process = pickle.load(inbox)
     sys.exit(process._bootstrap(sentinel))
+
+
+def _import_or_report(
+    modules: list[str], main: dict[str, str], report: socket.socket | None
+) -> None:
+    for name in modules:
+        try:
+            too_early = import_as_worker(name, main)
+        except BaseException as error:
+            if not report:
+                raise
+            _send(report, ("raised", (name, *_described(error))))
+            sys.exit(1)
+        if too_early and report:
+            _send(report, ("too early", too_early))
+            sys.exit(1)
+        if too_early:
+            raise LazyAccelError(
+                f"unlike the first worker's, this worker's {name!r} changes a variable, the folder "
+                "or sys.path before it imports a preloaded package. Do that in the parent instead."
+            )
+    if report:
+        _send(report, ("done", None))
 
 
 def _reseed() -> None:

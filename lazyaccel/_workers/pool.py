@@ -340,10 +340,7 @@ class Worker(threading.Thread):
             while job := self._jobs.take():
                 self._settle(job)
                 del job  # Its arguments and result must not live as long as the next wait.
-            if self._child is not None:
-                with suppress(ChildError):
-                    self._child.send(b"")
-                self._child.let_finish()
+            self._dismiss_child()
         finally:
             self._discard_child()
             self._retire()
@@ -404,9 +401,13 @@ class Worker(threading.Thread):
                 message = pickle_call()
             except Exception as failure:
                 self._give_up(f"pickling {step} or its arguments {_raised(failure)}", failure)
-            _, error = _outcome(_hand_over(self._child, message).receive(MESSAGE_LIMIT))
+            too_early, error = _outcome(_hand_over(self._child, message).receive(MESSAGE_LIMIT))
             if error is not None:
                 self._give_up(f"{step} {_raised(error)}", error)
+            if too_early:  # Only an import returns anything.
+                self._recipe.template.plan.end_before(too_early)
+                self._dismiss_child()
+                return self._start_child()
         return self._child
 
     def _give_up(self, reason: str, error: BaseException) -> NoReturn:
@@ -414,6 +415,12 @@ class Worker(threading.Thread):
         broken.__cause__ = error
         self._break_pool(broken)
         raise broken
+
+    def _dismiss_child(self) -> None:
+        if self._child is not None:
+            with suppress(ChildError):
+                self._child.send(b"")
+            self._child.let_finish()
 
     def _discard_child(self) -> None:
         child, self._child = self._child, None

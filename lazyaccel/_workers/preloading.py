@@ -5,66 +5,72 @@ worker runs the program's own modules itself, and the template holds what they i
 
     preload=["dataset"]     dataset.py: import torch, labels     template: torch, json
                             labels.py:  import json              worker:   dataset
+
+Whether that was too early for a package shows only when they run: see `import_watch`.
 """
 
 import ast
 import os
-import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
+from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
+from itertools import dropwhile
 
 from .._host import PACKAGE
-from .sending import main_script
-
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-# Code that can change what a later import does, as setting KERAS_BACKEND does.
-_CONFIGURES = re.compile(
-    r"environ\[.*\] \+?= |environ\.(setdefault|update|pop)|putenv|dotenv"
-    r"|sys\.(path|meta_path)\b|sys\.modules\[.*\] = |addsitedir|monkey"
-)
+from .import_watch import with_packages
+from .sending import is_in_a_package_folder, is_standard, main_script
 
 
 class Plan:
     """Which modules a template imports, and which are left to each worker."""
 
     def __init__(self, preload: Sequence[str], import_once: Sequence[str] = ()) -> None:
-        #: For the template, in order. Each module has the names that are imported from it.
-        self.held: dict[str, list[str]] = {name: [] for name in import_once}
-        self.import_once, self.named = import_once, {*preload, *import_once}
-        self.path, self._seen, self._has_stopped = search_path(), {*import_once}, False
+        #: For the template, in order. `from module import name` adds "module.name".
+        self.held = dict.fromkeys(import_once)
+        #: Each worker imports these, which takes no time for those that are held.
+        self.for_workers = list(preload)
+        self.import_once, self.path, self._seen = import_once, search_path(), {*import_once}
         for name in preload:
             if name != "__main__":
                 self._follow(name)
-            elif (script := main_script()) and name not in import_once:
-                self._read(name, script, getattr(sys.modules[name], "__package__", None))
-        self.for_workers = [name for name in preload if name not in self.held]
+            else:
+                self._read(name, main_script(), getattr(sys.modules[name], "__package__", None))
 
     def add_what_is_imported(self) -> None:
         """Also hold the installed packages that this process has imported."""
         for name in list(sys.modules):
             if "." not in name and not name.startswith("_"):
                 spec = _find(name)
-                if spec and spec.name == name and _is_installed(spec):
-                    self.held.setdefault(name, [])
+                if spec and spec.name == name and self._is_a_library(spec):
+                    self.held.setdefault(name)
 
-    def _follow(self, module: str, names: Sequence[str] = ()) -> None:
-        """Take note of `from module import names`."""
-        spec, parts = None, module.split(".")
-        for depth, part in enumerate(parts, 1):
-            if self._has_stopped or not (spec := _find(part, spec)):
+    def leave_out(self, module: str) -> bool:
+        """Do without a module and its parts, and say whether it was held."""
+        parts = [name for name in list(self.held) if module in with_packages(name)]
+        for name in parts:
+            self.held.pop(name, None)
+        return bool(parts)
+
+    def end_before(self, modules: Sequence[str]) -> None:
+        """Leave to the workers the first of these modules, and all that come after it."""
+        for name in list(dropwhile(lambda name: name not in modules, list(self.held))):
+            self.held.pop(name, None)
+
+    def _follow(self, module: str) -> None:
+        spec = None
+        for name in with_packages(module):
+            if not (spec := _find(name.rpartition(".")[2], spec)):
                 return
-            if _is_installed(spec):
-                self.held.setdefault(module, []).extend(names)
+            if self._is_a_library(spec):
+                self.held.update(dict.fromkeys(with_packages(module)[name.count(".") :]))
                 return
             is_package = spec.submodule_search_locations is not None
-            package = ".".join(parts[: depth if is_package else depth - 1])
-            self._read(".".join(parts[:depth]), spec.origin, package)
-        for name in names:
-            self._follow(f"{module}.{name}")
+            self._read(name, spec.origin, name if is_package else name.rpartition(".")[0])
 
     def _read(self, module: str, path: str | None, package: str | None) -> None:
         if module in self._seen:
@@ -77,10 +83,52 @@ class Plan:
             elif isinstance(statement, ast.ImportFrom):
                 with suppress(ImportError):  # The worker reports a relative import that is wrong.
                     name = resolve_name("." * statement.level + (statement.module or ""), package)
-                    self._follow(name, [alias.name for alias in statement.names])
-            # If it has run here, then the template starts with the variables and path that it set.
-            elif module not in sys.modules and _CONFIGURES.search(ast.unparse(statement)):
-                self._has_stopped = True
+                    for alias in statement.names:
+                        self._follow(f"{name}.{alias.name}")
+
+    def _is_a_library(self, spec: ModuleSpec) -> bool:
+        if spec.name == PACKAGE or spec.origin in ("built-in", "frozen"):
+            return True
+        paths = [spec.origin] if spec.origin else list(spec.submodule_search_locations or ())
+        return all(
+            os.path.abspath(path) not in self._installed_program
+            if is_in_a_package_folder(path)
+            else is_standard(path)
+            for path in paths
+        )
+
+    @cached_property
+    def _installed_program(self) -> set[str]:
+        """The files and folders in site-packages that are the program's own."""
+        main = sys.modules["__main__"]
+        script = os.path.realpath(getattr(main, "__file__", None) or main_script() or "")
+        found: set[str] = set()
+        for distribution in metadata.distributions(path=self.path):
+            if _is_the_program(distribution, script):
+                for file in distribution.files or ():
+                    found.update(str(distribution.locate_file(p)) for p in (file, *file.parents))
+        if package := _find((getattr(main, "__package__", None) or "").partition(".")[0]):
+            found.update([package.origin or "", *(package.submodule_search_locations or ())])
+        return found
+
+
+def _is_the_program(distribution: metadata.Distribution, script: str) -> bool:
+    """Whether it has installed the running script, or is Python code that no index supplied.
+
+    Compiled code from a folder or URL is rather a library, like a torch that was built here.
+    """
+    url, installer, wheel, record = (
+        distribution.read_text(name) or ""
+        for name in ("direct_url.json", "INSTALLER", "WHEEL", "RECORD")
+    )
+    # A conda package keeps the URL of the folder that it was built from.
+    if url and "conda" not in installer and "Root-Is-Purelib: true" in wheel:
+        return True
+    name = os.path.basename(script)
+    if f"/{name}," not in record:  # Listing the files is slow.
+        return False
+    files = (file.locate() for file in distribution.files or () if file.name == name)
+    return script in map(os.path.realpath, files)
 
 
 def search_path() -> list[str]:
@@ -110,23 +158,5 @@ def _find(name: str, package: ModuleSpec | None = None) -> ModuleSpec | None:
         return PathFinder.find_spec(name, list(package.submodule_search_locations or ()))
     try:
         return find_spec(name)
-    except ValueError:  # It is in sys.modules, but was made by hand.
+    except ValueError:  # It has no name, or is in sys.modules but was made by hand.
         return None
-
-
-def _is_installed(spec: ModuleSpec) -> bool:
-    program = getattr(sys.modules["__main__"], "__package__", None) or ""
-    if spec.name == PACKAGE or spec.origin in ("built-in", "frozen"):
-        return True
-    if spec.name == program.partition(".")[0]:  # as in `python -m program.train`
-        return False
-    paths = [spec.origin] if spec.origin else list(spec.submodule_search_locations or ())
-    return all(is_in_a_package_folder(path) or is_standard(path) for path in paths)
-
-
-def is_in_a_package_folder(path: str) -> bool:
-    return "/site-packages/" in path or "/dist-packages/" in path
-
-
-def is_standard(path: str) -> bool:
-    return path.startswith(_STANDARD_LIBRARY)

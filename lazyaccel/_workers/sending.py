@@ -19,9 +19,11 @@ from typing import Any, NamedTuple
 
 from .._errors import LazyAccelError
 from .._host.forks import after_fork, no_fork
+from .import_watch import watching
 
 NUMBER = struct.Struct("q")  # a pid, an exit code or a length
 MOST_DESCRIPTORS = 250  # in one message on a socket
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 #: What the main script defines under its guard, which a worker's copy of it lacks.
 guarded_names: set[str] = set()
@@ -63,13 +65,17 @@ def current_settings(name: str) -> Settings:
     return Settings(data, {"init_main_from_path": os.path.normpath(path)} if script else {})
 
 
-def import_as_worker(module: str, main: dict[str, str]) -> None:
-    """Import a module, or for "__main__" the parent's script, as "spawn" does."""
-    with importing_main():
+def import_as_worker(module: str, main: dict[str, str]) -> list[str]:
+    """Import a module, or for "__main__" the parent's script, as "spawn" does.
+
+    If this returns any names, it has stopped because the template imported those too early.
+    """
+    with importing_main(), watching() as too_early:
         if module == "__main__":
             spawn.prepare(main)
         else:
-            import_module(module)
+            __import__(module)
+    return too_early
 
 
 @contextmanager
@@ -90,6 +96,8 @@ def is_importing_main() -> bool:
 def main_script() -> str | None:
     """The file that a worker runs again. A prompt has none, and a package's is never run again."""
     main = sys.modules["__main__"]
+    if getattr(sys, "frozen", False):  # Its __file__ does not exist.
+        return None
     if f".{getattr(getattr(main, '__spec__', None), 'name', '')}".endswith(".__main__"):
         return None
     # Python removes __file__ after the script's last line, while its jobs may still be waiting.
@@ -104,6 +112,14 @@ def set_ignored(number: int, is_ignored: bool) -> None:
     usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
     if signal.getsignal(number) in (usual, signal.SIG_IGN):  # A preloaded module's own stays.
         signal.signal(number, signal.SIG_IGN if is_ignored else usual)
+
+
+def is_in_a_package_folder(path: str) -> bool:
+    return "/site-packages/" in path or "/dist-packages/" in path
+
+
+def is_standard(path: str) -> bool:
+    return path.startswith(_STANDARD_LIBRARY)
 
 
 def file_stamp(path: str) -> object:
@@ -140,14 +156,14 @@ def by_value_pickler() -> Any:
 
         def reducer_override(self, value: object) -> Any:
             # cloudpickle would copy all of the script's, and each copy has globals of its own.
-            return NotImplemented if _is_in_the_script(value) else super().reducer_override(value)
+            return NotImplemented if is_in_the_script(value) else super().reducer_override(value)
 
     return ByValue
 
 
 class _ImportableOnly(ForkingPickler):
     def reducer_override(self, value: object) -> Any:
-        if not isinstance(value, FunctionType | type) or _is_in_the_script(value):
+        if not isinstance(value, FunctionType | type) or is_in_the_script(value):
             return NotImplemented
         if value.__module__ != "__main__" and "<" not in value.__qualname__:
             return NotImplemented
@@ -158,7 +174,7 @@ class _ImportableOnly(ForkingPickler):
         )
 
 
-def _is_in_the_script(value: object) -> bool:
+def is_in_the_script(value: object) -> bool:
     """Whether it is a function or class that a worker has once it has run the main script."""
     if not isinstance(value, FunctionType | type) or value.__module__ != "__main__":
         return False

@@ -30,6 +30,7 @@ assert sys.platform == "linux"
 from .._child import Child, ChildError, describe_exit
 from .._errors import LazyAccelError
 from .._host.forks import after_fork, no_fork
+from .import_watch import with_packages
 from .launch import PINNED_VARIABLE
 from .preloading import Plan, search_path
 from .sending import (
@@ -70,36 +71,41 @@ class Template:
         self.plan, self._own_session, self._warns = plan, own_session, warns
         self._servers: dict[object, _Server] = {}  # by their masks
         self._locks: dict[object, threading.RLock] = {}  # A signal handler may start a worker too.
-        self._is_killed = self._has_worked = False
+        self._is_killed = False
 
     def start_process(self, settings: Settings, process: bytes, descriptors: list[int]) -> Forked:
         """A worker that runs a pickled Process.
 
-        The first is watched until it has imported the program's own modules. If they raised
-        unseen, a multiprocessing.Pool would replace its workers without end.
+        A template's first is watched until it has imported the modules. If they raised unseen, a
+        multiprocessing.Pool would replace its workers without end.
         """
-        modules, variables = self.plan.for_workers, dict(os.environ)
+        variables = dict(os.environ)
         worker = self._fork(settings, variables)
+        server, modules = worker.server, self.plan.for_workers
+        assert server
         with no_fork:
             ours, theirs = _socket_pair()
-        is_watched = bool(modules) and not self._has_worked
+        is_watched = bool(modules) and not server.has_worked
         work = pickle.dumps((*settings.for_a_fork(), modules, is_watched)), process
         with ours:
             try:
                 with theirs:
                     worker.begin(variables, (0, 1, 2), [*descriptors, theirs.fileno()], work)
-                failure = is_watched and _receive_value(ours)
+                outcome, detail = _receive_value(ours) if is_watched else ("done", [])
             except EOFError:  # It has died, as its exit code will say.
                 return worker
             except BaseException:
                 worker.kill()
                 raise
-        if failure:
-            worker.wait(_TIME_TO_EXIT)  # for its exit handlers
-            worker.kill()
-            _raise(*failure)
-        self._has_worked = True
-        return worker
+        if outcome == "done":
+            server.has_worked = True
+            return worker
+        worker.wait(_TIME_TO_EXIT)  # for its exit handlers
+        worker.kill()
+        if outcome == "raised":
+            _raise(*detail)
+        self.plan.end_before(detail)
+        return self.start_process(settings, process, descriptors)
 
     def start_child(self, target: str, settings: Settings, variables: Mapping[str, str]) -> Child:
         """A Child that is forked, and shares our output and resource tracker."""
@@ -127,8 +133,13 @@ class Template:
             except _UnfitError as error:
                 for name in error.modules:
                     # Of threads that find this at the same time, one reports it.
-                    if self.plan.held.pop(name, None) is not None and error.reason:
+                    if self.plan.leave_out(name) and error.reason:
                         left_out.setdefault(error.reason, []).append(name)
+                        self.plan.for_workers = [
+                            each
+                            for each in self.plan.for_workers
+                            if name not in with_packages(each)
+                        ]
             except _DiedError as error:
                 deaths += 1
                 if deaths == _MOST_DEATHS and error.module:
@@ -189,8 +200,8 @@ class _Server:
     def __init__(
         self, plan: Plan, origin: object, variables: Mapping[str, str], own_session: bool
     ) -> None:
-        self.origin, self.traits = origin, _traits()
-        self._plan, self._modules = plan, plan.held.copy()
+        self.origin, self.traits, self.has_worked = origin, _traits(), False
+        self._plan, self._modules = plan, list(plan.held)
         self._stamps: dict[str, object] | None = None  # of the modules' files, while it is ready
         self._exit_codes: dict[int, int] = {}
         self._lock = threading.RLock()
@@ -225,12 +236,13 @@ class _Server:
         self._stamps = self._answer(None)
 
     def is_current(self) -> bool:
-        """Whether it is ready, and its modules' files are as they were."""
+        """Whether it is ready, and its modules and their files are as they were."""
         stamps = self._stamps
         # An exit handler may start a worker after multiprocessing has closed this.
         if stamps is None or not self.close.still_active():
             return False
-        return all(file_stamp(path) == stamp for path, stamp in stamps.items())
+        is_as_planned = self._modules == list(self._plan.held)
+        return is_as_planned and all(file_stamp(path) == stamp for path, stamp in stamps.items())
 
     def raise_failure(self) -> NoReturn:
         """Raise the reason why the template has stopped forking."""
@@ -253,14 +265,14 @@ class _Server:
         except EOFError:
             code = self.exit_code(0)
             raise _DiedError("ended" if code is None else describe_exit(code), module) from None
-        if outcome == "raised" and module and module not in self._plan.named:
-            raise _UnfitError([module], None)  # Whoever imports it may expect that.
+        if outcome == "raised" and module and module not in self._plan.import_once:
+            raise _UnfitError([module], None)  # A worker reports it, or expects it.
         if outcome == "raised":
             _raise(module, *detail)
         if outcome == "began unfit" or (outcome == "unfit" and not self._modules):
             raise PreloadError(f"cannot start a worker: before anything was preloaded, {detail}")
         if outcome == "unfit":
-            raise _UnfitError([module] if module else list(self._modules), detail)
+            raise _UnfitError([module] if module else self._modules, detail)
         return detail
 
 
@@ -282,7 +294,7 @@ class Forked:
 
     def __init__(self, server: _Server) -> None:
         self.returncode: int | None = None
-        self._server: _Server | None = server
+        self.server: _Server | None = server
         with no_fork, suppress(ConnectionError):
             self._socket, theirs = _socket_pair()
             with theirs:
@@ -306,10 +318,10 @@ class Forked:
         child_arguments: Sequence[str] = (),
     ) -> None:
         """Have it take our state, and then run a pickled Process or a Child's target."""
-        assert self._server
+        assert self.server
         streams = list(filter(_is_stream, streams))
         blocked = list(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, ())))
-        changed = _traits() - self._server.traits
+        changed = _traits() - self.server.traits
         mark = variables.get(PINNED_VARIABLE)
         note = {PINNED_VARIABLE: mark} if mark else {}
         state = pickle.dumps((note, streams, changed, blocked, child_arguments))
@@ -322,7 +334,7 @@ class Forked:
         return self.wait(0)
 
     def wait(self, timeout: float | None = None) -> int | None:
-        if (server := self._server) and self.returncode is None:
+        if (server := self.server) and self.returncode is None:
             if not connection.wait([self._socket], timeout):
                 return None
             try:  # Peeking leaves the code there for any other thread that waits.
@@ -330,7 +342,7 @@ class Forked:
             except EOFError:
                 code = server.exit_code(self.pid)
             self.returncode = _UNKNOWN_EXIT_CODE if code is None else code
-            self._server = None
+            self.server = None
         return self.returncode
 
     def terminate(self) -> None:

@@ -18,6 +18,13 @@ class Records(torch.utils.data.Dataset):
         return str(self.held[index].device), str(self.transform(torch.ones(4)).device)
 
 
+steps = torch.zeros(())
+
+
+def take_a_step():
+    return steps.add_(1).item()
+
+
 def evaluate(weight):
     return str((weight + 1).device)
 
@@ -27,7 +34,9 @@ if __name__ == "__main__":
     records = Records(lambda item: item.cuda())
     loader = torch.utils.data.DataLoader(records, batch_size=None, num_workers=1)
     found = {"epochs": [list(loader) for _ in range(2)]}
+    steps += 5
     with multiprocessing.Pool(1) as pool:
+        found["steps"] = [pool.apply(take_a_step), steps.item()]
         found["pool"] = pool.map(evaluate, [weight])
     with ProcessPoolExecutor(1) as executor:
         found["executor"] = executor.submit(evaluate, weight).result()

@@ -105,6 +105,62 @@ def test_what_spawn_refuses_travels_by_value(cured):
     assert (done.stdout, done.stderr) == ("True 3 [6] [11]\n13\n", "")
 
 
+def test_a_worker_has_the_globals_that_a_forked_one_would(cured):
+    needs.module("cloudpickle")
+    code = """
+        scale, offset, options, state, unused = 1, 0, {"sign": 1}, {}, []
+        class Shift:
+            def __call__(self, number):
+                return number + offset
+        shift = Shift()
+        def job(number):
+            with total.get_lock():
+                total.value += 1
+            return shift(number * scale) * options["sign"] * state.get("factor", 1)
+        def report():
+            results.put(job(1))
+        def start():
+            state["factor"] = 2
+        def main():
+            global offset
+            offset = 3
+            options.update(sign=-1), unused.append(Unwelcome())
+            with multiprocessing.Pool(2, start) as pool:
+                print(pool.map(job, [1, 2]))
+            with concurrent.futures.ProcessPoolExecutor(1) as pool:
+                print(pool.submit(job, 2).result())
+            multiprocessing.Process(target=lambda: report()).start()
+            print(results.get(), total.value)
+        class Unwelcome:
+            def __reduce__(self):
+                os._exit(1)
+        if __name__ == "__main__":
+            scale, total, results = 10, multiprocessing.Value("i"), multiprocessing.Queue()
+            main()
+    """
+    forked = cured(f"multiprocessing.set_start_method('fork')\n{textwrap.dedent(code)}", "--")
+    assert forked.stdout == "[-26, -46]\n-23\n-13 4\n"
+    done = cured(code)
+    assert (done.stdout, done.stderr) == (forked.stdout, "")
+
+
+def test_a_global_that_cannot_be_sent_is_named_if_the_guard_set_it(cured):
+    code = """
+        import threading
+        lock, log = threading.Lock(), None
+        def job(_):
+            with lock:
+                return log
+        if __name__ == "__main__":
+            log = threading.Lock()
+            with lock, multiprocessing.Pool(2) as pool:
+                print(pool.map(job, [0]))
+    """
+    done = cured(code)
+    assert (done.stdout, done.stderr.count("RuntimeWarning:")) == ("[None]\n", 1)
+    assert "the script's 'log': cannot pickle" in done.stderr
+
+
 @pytest.mark.parametrize(("ending", "runs"), [("", 1), ("if __name__ == '__main__': pass", 2)])
 def test_a_missing_guard_gets_one_error_that_names_the_script(ending, runs, cured):
     done = cured(f"print('run', flush=True)\nmultiprocessing.Pool(4).map(abs, [1])\n{ending}")
@@ -160,6 +216,7 @@ def test_a_program_that_has_trained_is_cured(on_gpu):
         "epochs": [[["cuda:0", "cuda:0"]] * 2] * 2,
         "pool": ["cuda:0"],
         "executor": "cuda:0",
+        "steps": [6, 5],
     }
 
 

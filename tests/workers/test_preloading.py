@@ -123,17 +123,86 @@ def test_import_once_shares_a_modules_state(project):
 
 
 @pytest.mark.parametrize(
-    "setting", ["os.environ['MODE'] = 'set'", "def set(): os.environ.update(MODE='set')\nset()"]
+    "setting",
+    [
+        "os.environ['MODE'] = 'set'",
+        "early.configure()",
+        "os.chdir('site-packages')",
+        "sys.path.insert(0, 'other')",
+    ],
 )
 def test_a_package_is_not_imported_ahead_of_the_code_that_configures_it(setting, project):
-    own = {"settings.py": f"import os, early\n{setting}", "model.py": "import settings, package"}
-    installed = {"early.py": "", "package.py": "MODE = os.getenv('MODE')"}
+    own = {
+        "settings.py": f"import os, sys, early\n{setting}",
+        "model.py": "import settings\ntry:\n import package\nexcept BaseException:\n pass",
+        "other/package.py": "SAW = 'other'",
+    }
+    installed = {
+        "early.py": "def configure(): os.environ['MODE'] = 'set'",
+        "package.py": "SAW = [os.getenv('MODE'), os.getcwd()]",
+    }
     code = """
-        question = f"[sys.modules['package'].MODE, {HELD}]"
-        lists = ["model"], ["settings", "package"]
-        show([ask(lazyaccel.get_context(each), evaluate, question) for each in lists])
+        saw = "(__import__('model'), sys.modules['package'].SAW)[1]"
+        question, found = f"[{saw}, {HELD}]", []
+        for preload in ["model"], ["settings", "package"]:
+            found.append(ask(lazyaccel.get_context(preload), evaluate, question))
+        with lazyaccel.Pool(1, preload=["model"]) as pool:
+            found.append(pool.submit(evaluate, question).result())
+        show([ask(spawn, evaluate, saw), found])
     """
-    assert project(own, installed)(code) == [["set", ["early"]]] * 2
+    spawned, ours = project(own, installed)(code)
+    assert ours == [[spawned, ["early"]]] * 3
+
+
+def test_a_variable_that_the_parent_has_changed_again_is_noticed(project):
+    module = "import os\nos.environ['MODE'] = 'first'\nimport package"
+    code = """
+        import model
+        context = lazyaccel.get_context(["model"])
+        question = f"[sys.modules['package'].SAW, {HELD}]"
+        before = ask(context, evaluate, question)
+        os.environ["MODE"] = "second"
+        show([before, ask(context, evaluate, question)])
+    """
+    found = project({"model.py": module}, {"package.py": "SAW = os.getenv('MODE')"})(code)
+    assert found == [["first", ["package"]], ["first", []]]
+
+
+def test_a_later_worker_that_configures_an_import_fails_aloud(project, tmp_path):
+    module = "import os\nif os.path.exists('now'): os.environ['MODE'] = 'set'\nimport package"
+    project({"model.py": module}, {"package.py": ""})
+    code = (
+        "context = lazyaccel.get_context(['model']); ask(context, abs, 1); open('now', 'w').close()"
+    )
+    done = run("-c", f"{START}{code}; ask(context, abs, 1)", cwd=tmp_path)
+    assert "this worker's 'model' changes a variable" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("start", "notes", "is_the_program"),
+    [
+        ("-m app", {}, True),
+        ("bin/app", {}, True),
+        ("script.py", {"direct_url.json": "{}"}, True),
+        ("script.py", {}, False),
+        ("script.py", {"direct_url.json": "{}", "INSTALLER": "conda"}, False),
+        ("script.py", {"direct_url.json": "{}", "WHEEL": "Root-Is-Purelib: false"}, False),
+    ],
+)
+def test_a_program_that_is_installed_is_still_run_by_each_worker(
+    start, notes, is_the_program, project, tmp_path
+):
+    script = START + textwrap.dedent("""
+        if __name__ == "__main__":
+            print(*ask(lazyaccel.get_context(["app"]), evaluate, HELD))
+    """)
+    record = "app/__init__.py,,\napp/__main__.py,,\n../bin/app,,\n"
+    notes = {"RECORD": record, "WHEEL": "Root-Is-Purelib: true"} | notes
+    files = {f"site-packages/app-1.dist-info/{name}": text for name, text in notes.items()}
+    installed = {"app/__init__.py": "import package", "app/__main__.py": script, "package.py": ""}
+    project(files | {"script.py": script, "bin/app": script}, installed)
+    done = run(*start.split(), cwd=tmp_path / ("site-packages" if "-m" in start else ""))
+    assert (done.stdout, done.stderr) == ("package\n" if is_the_program else "app package\n", "")
 
 
 def test_a_package_sees_the_variables_folder_and_path_of_each_start(project):
