@@ -61,16 +61,16 @@ def _claim_early() -> None:
 def _claim() -> None:
     import json
 
-    from . import claims, launch
+    from . import claims, launch, marks
 
     with claims.one_at_a_time:
         _undo_the_parents()
         before = dict(os.environ)
         # Where the devices are unknown, naming the backend makes that an error.
         claims.claim(backend=launch.default_to_pin() or launch.undecided_backend(), share=True)
-        now = {name: os.environ[name] for name in launch.pinned_variables() if name in os.environ}
+        now = {name: os.environ[name] for name in marks.pinned_variables() if name in os.environ}
         changes = {n: (before.get(n), value) for n, value in now.items() if before.get(n) != value}
-        if launch.PINNED_VARIABLE in changes:  # It is no second call.
+        if marks.PINNED_VARIABLE in changes:  # It is no second call.
             os.environ[_PROVISIONAL] = json.dumps([os.getpid(), changes])
 
 

@@ -32,7 +32,9 @@ from .._records import Device, Record
 from .._words import counted
 from . import claim_file, launch, ranks
 from .claim_file import ClaimFile
-from .launch import CLAIMED_VARIABLE, checked_integer
+from .launch import checked_integer
+from .marks import CLAIMED_VARIABLE, mark_variable, without_peers
+from .masks import in_order
 
 _PLACES = 1 << 12  # the most claims on one device
 _RANGES = 1 << 31  # Windows must seek to a lock, and not every file system can seek further.
@@ -109,8 +111,8 @@ def claim_for_process(
         return ()
     found = registry.inventory(name, details=True)
     launch.require_known(found, f"claim a {name} device", NoAcceleratorError)
-    visible = launch.without_peers(devices(name))
-    if not visible or not launch.in_order(name, visible[:1]):
+    visible = without_peers(devices(name))
+    if not visible or not in_order(name, visible[:1]):
         return ()
     ranges, tickets = _range_starts(found.devices), _tickets()
     offer = {ranges[device.index]: device for device in visible}
@@ -132,8 +134,8 @@ def claim_for_process(
         secret = secrets.randbelow(_RANGES * _PLACES)
         tickets[start] = Ticket(device.index, device.mask_id, bool(share), place, secret)
     file.hold({byte for start in places for byte in tickets[start].locks})
-    masks = launch.in_order(name, chosen)
-    mark = launch.mark_variable(name, 0, masks, count, ranks.with_true_rank(os.environ))
+    masks = in_order(name, chosen)
+    mark = mark_variable(name, 0, masks, count, ranks.with_true_rank(os.environ))
     launch.set_variables({**masks, **mark, CLAIMED_VARIABLE: _spell(tickets)})
     return chosen
 

@@ -1,11 +1,10 @@
 """Gives each rank of a launcher its own devices, by writing the vendor's mask."""
 
-import json
 import operator
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from .._backends import registry
 from .._detect import (
@@ -22,25 +21,20 @@ from .._fork.policy import describe
 from .._fork.tracker import tracker
 from .._host import pci, swallow
 from .._host.cache import cached_until_variables_change
-from .._records import Device, Inventory, Record
+from .._records import Device, Inventory
 from .._words import counted
 from . import ranks
+from .marks import (
+    PINNED_VARIABLE as PINNED_VARIABLE,
+    Mark,
+    launch_digest,
+    mark_in_force,
+    mark_variable,
+    pinned_variables as pinned_variables,
+    without_peers,
+)
+from .masks import in_order, mask_for as mask_for
 from .ranks import FLUX, SLURM, TORCHRUN
-
-PINNED_VARIABLE = "LAZYACCEL_PINNED"
-CLAIMED_VARIABLE = "LAZYACCEL_CLAIMED"
-
-
-class Mark(Record):
-    """The note that a pinned process leaves in its environment."""
-
-    backend: str
-    rank: int
-    pid: int  # It survives exec, and tells the pinned process from its descendants.
-    launch: int  # `_launch_digest()` at the time
-    local_rank: str | None  # the true LOCAL_RANK at the time
-    masks: dict[str, str]
-    own: int | None = None  # how many devices are its own; any after those are its peers'
 
 
 def pin(
@@ -87,7 +81,7 @@ def pin_process(
     if rank is None or (name := backend_to_pin(backend, stacklevel=4)) is None:
         return
     true_env = ranks.with_true_rank(os.environ)
-    mark = _mark_in_force(name)
+    mark = mark_in_force(name)
     if mark and not _covers(mark, given, per_worker, true_env):
         mark = None
     if mark and given not in (None, mark.rank):
@@ -134,7 +128,7 @@ def _covers(mark: Mark, given: int | None, per_worker: int, true_env: dict[str, 
     """Whether an earlier pin was this worker's own, not that of a launcher's whole group."""
     if mark.pid == os.getpid():
         return True
-    if mark.launch != _launch_digest(true_env):
+    if mark.launch != launch_digest(true_env):
         return False
     if given is None and true_env.get(TORCHRUN.variable) == mark.local_rank:
         return True
@@ -364,170 +358,6 @@ def checked_integer(name: str, value: int, *, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
         raise ValueError(f"{name} must be an integer, {least} or more, not {value!r}")
     return operator.index(value)
-
-
-# Writing masks.
-
-
-def mask_for(devices: Iterable[Device]) -> dict[str, str]:
-    """Return the variables that show exactly these devices, in this order. Nothing is changed here.
-
-    They go on top of this process's own variables, and can only narrow what it sees. Devices of
-    several backends give each backend's variables. No devices give an empty mask for the default
-    backend, or nothing if there is no accelerator.
-
-    Raises:
-        LazyAccelError: A device is hidden from this process, or the vendor's mask cannot say this.
-        TypeError, ValueError: An item is not a `Device`, or is there twice.
-
-    Example:
-        >>> env = {**os.environ, **lazyaccel.mask_for(lazyaccel.devices()[:2])}
-    """
-    if isinstance(devices, Device):
-        raise TypeError("mask_for takes a list of devices: write mask_for([device])")
-    by_backend: dict[str, list[Device]] = {}
-    for device in devices:
-        if not isinstance(device, Device):
-            raise TypeError(f"mask_for takes items of lazyaccel.devices(), not {device!r}")
-        by_backend.setdefault(device.backend, []).append(device)
-    if not by_backend:
-        return _showing_none()
-    variables: dict[str, str] = {}
-    for name, given in by_backend.items():
-        for variable, value in _showing(name, given).items():
-            if variables.setdefault(variable, value) != value:
-                raise LazyAccelError(
-                    f"{' and '.join(by_backend)} would need different values of {variable}."
-                )
-    return variables
-
-
-def in_order(name: str, chosen: tuple[Device, ...]) -> dict[str, str]:
-    """`restrict`, refusing an order that the mask would lose. It is empty if there is no mask."""
-    restrict = registry.get(name).restrict
-    variables = restrict(chosen)
-    rising = tuple(sorted(chosen, key=lambda device: device.index or 0))
-    if variables and chosen != rising and variables == restrict(rising):
-        raise LazyAccelError(
-            f"the {name} mask cannot show devices in the order {_indices(chosen)}, because the "
-            "runtime keeps its own order. Sort them by index, or do without keep_peers."
-        )
-    return variables
-
-
-def _showing(name: str, given: list[Device]) -> dict[str, str]:
-    found = registry.inventory(name)
-    has_details = any(d.uuid and (d.index is not None or not found.unordered) for d in given)
-    if has_details and not all(device.uuid for device in found.devices):
-        found = registry.inventory(name, details=True)  # The caller has paid for them already.
-    visible = found.visible
-    chosen = tuple(_as_seen_now(device, found) for device in given)
-    if len(set(chosen)) < len(chosen):
-        raise ValueError(f"a mask can show a device only once, unlike {name} {_indices(chosen)}")
-    variables = in_order(name, chosen)
-    if not variables and chosen != visible:
-        raise LazyAccelError(f"{name} has no mask, so its devices cannot be hidden or reordered.")
-    first = visible[: len(chosen)]
-    if chosen != first and variables == registry.get(name).restrict(first):
-        raise LazyAccelError(
-            f"the {name} mask cannot single out devices {_indices(chosen)} on this machine."
-        )
-    return variables
-
-
-def _as_seen_now(given: Device, found: Inventory) -> Device:
-    """The same device under the present mask, which may have changed since it was listed."""
-    if given.uuid and found.listed == found.unordered:  # All are visible, in an unknown order.
-        for each in found.unordered:
-            if each.uuid == given.uuid:
-                return each
-    matches = [
-        each
-        for each in found.devices
-        if given.uuid in (None, each.uuid) and given.pci_address in (None, each.pci_address)
-    ]
-    is_named = given.uuid or given.pci_address  # Some vendors give neither.
-    if len(matches) > 1 or not is_named:
-        matches = [each for each in matches if given.physical_index in (None, each.physical_index)]
-    # The parts of one card may share all three.
-    if len(matches) > 1 or (not is_named and given.physical_index is None):
-        matches = [each for each in matches if each.index == given.index]
-    if not matches or matches[0].index is None:
-        label = f"{given.backend} device {given.uuid or given.pci_address or ''}".strip()
-        why = f" ({found.reason})" if found.reason else ""
-        raise LazyAccelError(
-            f"this process cannot see the {label}{why}. mask_for only narrows what it sees: "
-            "choose from lazyaccel.devices(), or lift the mask first."
-        )
-    return matches[0]
-
-
-def _showing_none() -> dict[str, str]:
-    name = default_backend()
-    if name is None or not registry.inventory(name).visible:
-        return {}
-    # Only CUDA and its imitators define an empty mask. Intel's, for one, shows every device.
-    variables = registry.get(name).restrict(()) if device_type(name) == "cuda" else {}
-    if not variables:
-        raise LazyAccelError(f"no mask is known to hide every {name} device.")
-    return variables
-
-
-def _indices(devices: tuple[Device, ...]) -> str:
-    return ", ".join(str(device.index) for device in devices)
-
-
-# A pinned process leaves a mark in its environment, so that it is not pinned twice. Without one,
-# rank 3 with one visible device could be pinned already, or could be short of devices.
-
-
-def _launch_digest(true_env: Mapping[str, str]) -> int:
-    """A digest of the innermost launcher's variables. It changes when another comes between."""
-    launcher = ranks.innermost(true_env)
-    return ranks.digest(launcher and [launcher.variable, *launcher.launch(true_env)])
-
-
-def mark_variable(
-    backend: str, rank: int, masks: dict[str, str], own: int, true_env: Mapping[str, str]
-) -> dict[str, str]:
-    """The variable to set beside `masks`. It keeps the marks of other backends."""
-    local_rank = true_env.get(TORCHRUN.variable)
-    mark = Mark(backend, rank, os.getpid(), _launch_digest(true_env), local_rank, masks, own)
-    marks = {**_marks(), backend: mark}
-    return {PINNED_VARIABLE: json.dumps(list(map(vars, marks.values())), separators=(",", ":"))}
-
-
-def _mark_in_force(backend: str) -> Mark | None:
-    """The mark for a backend, unless someone has changed its masks since."""
-    mark = _marks().get(backend)
-    if mark is None or not isinstance(mark.masks, dict) or not isinstance(mark.own, int | None):
-        return None
-    # An empty value means an unset variable on Windows.
-    unchanged = all(os.environ.get(name, "") == value for name, value in mark.masks.items())
-    return mark if unchanged else None
-
-
-def without_peers(visible: tuple[Device, ...]) -> tuple[Device, ...]:
-    """Leave out the devices that `keep_peers` has kept visible."""
-    mark = _mark_in_force(visible[0].backend) if visible else None
-    return visible[: mark.own] if mark else visible
-
-
-def _marks() -> dict[str, Mark]:
-    try:
-        return {each["backend"]: Mark(**each) for each in json.loads(os.environ[PINNED_VARIABLE])}
-    except (KeyError, TypeError, ValueError, RecursionError):  # absent, or not ours
-        return {}
-
-
-def pinned_variables() -> list[str]:
-    """The variables that pinning has set: its notes, and the masks that are in force."""
-    return [
-        PINNED_VARIABLE,
-        CLAIMED_VARIABLE,
-        *(ranks.VIRTUAL_VARIABLES if ranks.TRUE_RANK_VARIABLE in os.environ else ()),
-        *(name for mark in filter(None, map(_mark_in_force, _marks())) for name in mark.masks),
-    ]
 
 
 # Binding to CPUs.
