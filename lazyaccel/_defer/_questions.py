@@ -294,7 +294,7 @@ def let_through(call: Callable[[], Any], *, catching_up: bool = False) -> Any:
         _drop_the_uninherited()
     try:
         _passing.add(thread)
-        for prepare in () if tracker.is_copy or _certain(before) else tuple(starts.before):
+        for prepare in () if tracker.is_copy else tuple(starts.before):
             prepare()
         if catching_up:
             catch_up()

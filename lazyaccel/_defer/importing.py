@@ -29,6 +29,7 @@ class _Imports(_local):
 _thread = _Imports()
 _listeners: list[Listener] = []
 _awaited: dict[str, list[Callable[[], object]]] = {}
+_expected: dict[str, list[Callable[[], object]]] = {}
 _is_installed = False
 
 
@@ -41,6 +42,12 @@ def listen(listener: Listener) -> None:
     if listener not in _listeners:
         _listeners.append(listener)
     _install()
+
+
+def before_import(module: str, callback: Callable[[], object]) -> None:
+    """Call this just before the module's code runs, each time that it is imported."""
+    _install()
+    _expected.setdefault(module, []).append(callback)
 
 
 def after_import(module: str, callback: Callable[[], object]) -> None:
@@ -69,12 +76,14 @@ def stop_listening(listener: Listener) -> None:
     if listener in _listeners:
         _listeners.remove(listener)
     is_outermost = getattr(_machinery._load_unlocked, "lazyaccel_tells", None) is _tell
-    if is_outermost and not _listeners and not _awaited:
+    if is_outermost and not (_listeners or _awaited or _expected):
         _machinery._load_unlocked, _is_installed = _machinery._load_unlocked.lazyaccel_wraps, False
 
 
 def _wrapped(load: "Callable[[ModuleSpec], object]") -> "Callable[[ModuleSpec], object]":
     def load_watched(spec: "ModuleSpec") -> object:
+        for callback in _expected.get(spec.name, ()):
+            callback()
         # The listener itself needs what lazyaccel imports.
         if _thread.is_telling or may_import(spec.name):
             module = load(spec)
