@@ -3,7 +3,7 @@
 import os
 import sys
 import typing  # noqa: F401  # On 3.14, traceback fails to load while another thread imports this.
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from traceback import FrameSummary, StackSummary, walk_stack
 from types import FrameType
 
@@ -23,9 +23,14 @@ _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
 
 
 def capture(frame: FrameType | None = None) -> StackSummary:
-    """This thread's stack, or `frame`'s, outermost first, without lazyaccel's own frames."""
+    """This thread's stack, or `frame`'s."""
+    return summarize(walk_stack(frame or sys._getframe()))
+
+
+def summarize(walk: Iterable[tuple[FrameType, int]]) -> StackSummary:
+    """The stack that `walk_stack` gave, outermost first and without lazyaccel's own frames."""
     frames = []
-    for each, line in walk_stack(frame or sys._getframe()):
+    for each, line in walk:
         path = each.f_code.co_filename
         if path == "<dynamic-code>":  # a function that cloudpickle sent here, as dask does
             path = each.f_globals.get("__file__") or path

@@ -168,7 +168,13 @@ def test_a_start_on_a_native_thread_names_the_line_that_was_running(check, tmp_p
     assert found["starts"][0]["native_thread"]
 
 
-@pytest.mark.slow
+def test_a_native_thread_may_ask_for_the_drivers_version(check, tmp_path):
+    source = native.ON_A_THREAD.replace("cuInit", "cuDriverGetVersion")
+    path = native.library(tmp_path / "threaded.so", source)
+    assert check(f"import ctypes\nctypes.CDLL('{path}').start_and_wait()")[0] == 0
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(("call", "certain"), [("cuInit", True), ("cuDriverGetVersion", False)])
 def test_so_is_one_that_an_extension_waits_for_with_the_gil(check, tmp_path, call, certain):
     path = native.library(tmp_path / "threaded.so", native.ON_A_THREAD.replace("cuInit", call))

@@ -56,6 +56,18 @@ def test_an_extension_may_hold_the_gil_while_its_thread_starts_cuda(working_cuda
     assert done.returncode == 0
 
 
+def test_a_threads_start_is_reported_although_the_main_thread_never_wakes(script, working_cuda):
+    path = script.write("""
+        import threading
+        def work():
+            ctypes.PyDLL("libcuda.so.1").cuInit(0)  # start
+            os.kill(os.getpid(), 9)
+        threading.Timer(0.1, work).start()
+        threading.Event().wait()
+    """)
+    assert f"lazyaccel: cuda was started at {script.at('start')}\n" in cli("trace", path).stderr
+
+
 def test_the_report_survives_a_killed_program(script, pocl):
     path = script.write("""
         import pyopencl

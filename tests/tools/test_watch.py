@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 from traceback import StackSummary
 
@@ -152,6 +153,68 @@ def test_a_start_on_a_native_thread_is_said_to_be_one(script, real_libcuda, tmp_
         ctypes.{loader}("{path}").start_and_wait()
         show(error_of(lazyaccel.require_fork_safe))
     """)
+
+
+#: The second thread arrives while the first is inside the runtime's lock, and keeps the GIL.
+TOGETHER = """
+    import threading
+    sys.addaudithook(lambda *_: None)
+    sys.setswitchinterval(1e-6)
+    lazyaccel.watch()
+    ours, theirs = ctypes.{loader}("{library}").{call}, ctypes.PyDLL("{library}").{call}
+    begun = []
+    def second():
+        while not begun:
+            pass
+        sum(range(20_000))
+        theirs(0, 0, 0)  # second
+    (thread := threading.Thread(target=second)).start()
+    begun.append(1)
+    ours(0, 0, 0)  # first
+    thread.join()
+    show(error_of(lazyaccel.require_fork_safe))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loader", ["CDLL", "PyDLL"], ids=["without the GIL", "holding the GIL"])
+def test_two_threads_may_start_cuda_together(script, working_cuda, loader):
+    source = TOGETHER.format(loader=loader, library="libcuda.so.1", call="cuInit")
+    named = re.findall("started at (.*)", script(source, timeout=60))
+    assert named in ([script.at("first")], [script.at("second")]) or (loader, named) == ("CDLL", [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loader", ["CDLL", "PyDLL"], ids=["without the GIL", "holding the GIL"])
+def test_two_threads_may_start_opencl_together(script, debian_pocl, loader):
+    source = TOGETHER.format(loader=loader, library="libOpenCL.so.1", call="clGetPlatformIDs")
+    assert "opencl: " in script(source, env={"OCL_ICD_VENDORS": debian_pocl}, timeout=60)
+
+
+@pytest.mark.parametrize("loader", ["CDLL", "PyDLL"], ids=["without the GIL", "holding the GIL"])
+@pytest.mark.parametrize("starter", ["pool.submit(start).result()", "start()"])
+def test_among_other_threads_the_line_is_known_at_once(script, real_libcuda, loader, starter):
+    lines = script(f"""
+        from concurrent.futures import ThreadPoolExecutor
+        import time, weakref
+        class Local: pass
+        def call():
+            freed.append(weakref.ref(local := Local()))
+            ctypes.{loader}("libcuda.so.1").cuInit(0)  # start
+        def start():
+            call()  # caller
+            origin = lazyaccel.fork_hazards()[0].origin
+            return [f"{{each.filename}}:{{each.lineno}}" for each in origin[-2:]]
+        lazyaccel.watch()
+        pool, freed = ThreadPoolExecutor(1), []
+        pool.submit(int).result()
+        show({starter})
+        pool.shutdown()
+        for _ in range(1000):
+            freed[0]() and time.sleep(0.01)
+        assert freed[0]() is None
+    """)
+    assert lines == [script.at("caller"), script.at("start")]
 
 
 @pytest.mark.parametrize("order", ["lazyaccel.watch(); import pyopencl", "import pyopencl"])

@@ -205,8 +205,9 @@ def _describe(name: str, module: str, importing: list[ModuleSpec]) -> Start | No
     if not certain and name not in watcher.traps:  # Signs that cannot tell are judged at the end.
         return None
     stack = tracker.origins.get(name)
-    is_native = stack is not None and not stack  # The main thread is then reporting for it.
-    frames = _from_the_import_on(stacks.capture() if is_native else stack or [])
+    if is_native := stack is not None and not stack:
+        stack = stacks.capture(sys._current_frames()[threading.main_thread().ident or 0])
+    frames = _from_the_import_on(stack or [])
     imports = tuple(_step(spec, frames) for spec in tuple(importing))
     if not imports:
         imports = (Import(module, getattr(sys.modules.get(module), "__file__", None), None),)

@@ -9,13 +9,14 @@ import _imp
 import ctypes
 import ctypes.util
 import itertools
-import mmap
 import os
 import re
 import struct
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
+
+Kept = TypeVar("Kept")
 
 #: No file's path can begin with this, so such a soname loads nothing in any other program.
 NOWHERE = "/dev/null/lazyaccel-"
@@ -27,23 +28,6 @@ _LITTLE_ENDIAN_64 = b"\x7fELF\x02\x01\x01"
 _ET_DYN, _PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK, _READ_WRITE = 3, 1, 2, 0x6474E551, 6
 _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_SYMENT, _DT_SONAME = 4, 5, 6, 10, 11, 14
 _GLOBAL_FUNCTION, _SHN_ABS = 0x12, 0xFFF1
-
-# The machine code of `gated`. The five addresses that it uses are stored after it.
-#
-#     save the first five arguments
-#     if has_python_code(): target = entry
-#     else: add_pending_call(pending, 0); target = otherwise
-#     restore them, and jump to the target
-_GATES = {
-    "x86_64": "57 56 52 51 4150"  # push rdi, rsi, rdx, rcx, r8
-    "ff152a000000 4885c0 488b0538000000 7516"  # call; test; mov rax, entry; jne to the last line
-    "488b3d27000000 31f6 ff1517000000 488b0528000000"  # mov rdi; xor esi; call; mov rax, otherwise
-    "4158 59 5a 5e 5f ffe0",  # pop them; jmp rax
-    "aarch64": "e007bda9 e20f01a9 e47b02a9"  # stp x0 to x4, and x30
-    "b0010058 00023fd6 30020058 c00000b5"  # ldr; blr; ldr x16, entry; cbnz to the last line
-    "a0010058 010080d2 30010058 00023fd6 b0010058"  # ldr x0; mov x1; ldr; blr; ldr x16, otherwise
-    "e47b42a9 e20f41a9 e007c3a8 00021fd6",  # ldp them; br x16
-}
 
 _serials = itertools.count(1)
 _sonames: dict[str, str] = {}  # by stem: {"libcuda": "libcuda.so.1"}
@@ -57,38 +41,13 @@ def address_of(function: Callable[..., int], result: Any = ctypes.c_int) -> int:
     Each argument arrives as one unsigned machine word, so of a C `int` only the low 32 bits count.
     """
     words = [ctypes.c_size_t] * function.__code__.co_argcount
-    callback = ctypes.CFUNCTYPE(result, *words)(function)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(callback))
-    return ctypes.cast(callback, ctypes.c_void_p).value or 0
+    return ctypes.cast(kept(ctypes.CFUNCTYPE(result, *words)(function)), ctypes.c_void_p).value or 0
 
 
-def gated(entry: int, later: Callable[[], object], otherwise: Any = None) -> int:
-    """A C entry point that leads to `entry`, but never from a thread that has no Python code.
-
-    Such a thread must not wait for the GIL, whose holder may be waiting for that thread. It goes
-    to `otherwise`, by default a function that returns non-zero, and the main thread calls `later`.
-    """
-    if sys.platform != "linux":
-        raise OSError("catching a native call needs Linux")
-    if (code := _GATES.get(os.uname().machine)) is None:
-        raise OSError("catching a native call needs an x86-64 or ARM64 processor")
-
-    def pending() -> int:
-        later()
-        return 0
-
-    python, libc = ctypes.pythonapi, ctypes.CDLL(None, use_errno=True)
-    has_python_code = python.PyGILState_GetThisThreadState
-    otherwise = otherwise or libc.getpagesize
-    parts = has_python_code, python.Py_AddPendingCall, address_of(pending), entry, otherwise
-    addresses = (ctypes.cast(each, ctypes.c_void_p).value for each in parts)
-    page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
-    page.write(bytes.fromhex(code) + struct.pack("<5Q", *addresses))
-    start = ctypes.c_char.from_buffer(page)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(start))
-    if libc.mprotect(ctypes.byref(start), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC):
-        raise OSError(f"mprotect failed: {os.strerror(ctypes.get_errno())}")
-    return ctypes.addressof(start)
+def kept(value: Kept) -> Kept:
+    """Never free this, even as Python exits, since native code has its address."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
 
 
 def store(address: int, kind: Any, value: object) -> None:

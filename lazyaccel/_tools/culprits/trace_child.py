@@ -15,7 +15,7 @@ from ..._host import swallow
 from ..._host.forks import after_fork
 from ..._records import Record
 from ..run import launch
-from . import cures
+from . import cures, gates
 from .watch import Line, backends, replacement, watch, watcher
 
 # Where the arguments and the variables are, in each audit event that starts a program.
@@ -74,6 +74,7 @@ class _Tracer:
             self._write(by_signs=[*watcher.by_signs, name])
 
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        gates.catch_up()  # The main thread may be waiting for something that never comes.
         if is_lasting_fork(event):
             for name, certain in self._catch_up().items():
                 self._tell("fork", name, certain, stacks.capture())

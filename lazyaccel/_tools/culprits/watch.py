@@ -21,7 +21,7 @@ from ..._host.forks import no_fork
 from ..._host.process import Process
 from ..._records import Record, Sign
 from ..vendors import Trap
-from . import cures
+from . import cures, gates
 
 _PROGRESS = {"uncertain": 1, "failed": 2, "started": 3, "inherited": 3}
 
@@ -85,14 +85,14 @@ class Watcher:
                 for trap in self.traps.values():
                     trap.disarm()
 
-    def _caught(self, name: str, *, certain: bool, native_thread: bool = False) -> None:
+    def _caught(self, name: str, stack: StackSummary | None = None, *, certain: bool) -> None:
         if tracker.is_copy:  # A start in a disposable copy harms nobody.
             return
         if self._is_news(name, certain):
             # If an earlier, uncertain call did start it, then this call is not the culprit.
             earlier = tracker.look(name).get(name) if name in self.seen else None
             is_late = earlier is not None and earlier.stage != "uncertain"
-            origin = StackSummary() if native_thread else stacks.capture()
+            origin = stacks.capture() if stack is None else stack
             self._note(name, certain, None if is_late else origin)
         elif certain:
             for listener in tuple(self.repeat_listeners):
@@ -132,6 +132,7 @@ class Watcher:
 
 
 watcher = Watcher()
+tracker.before_look.append(gates.catch_up)
 
 
 def backends() -> dict[str, Backend]:

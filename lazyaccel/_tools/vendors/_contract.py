@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from traceback import StackSummary
 from typing import Any, Protocol, TypeVar
 
 from ..._errors import InitError
@@ -25,10 +26,10 @@ class Finding(Record):
 
 
 class Report(Protocol):
-    def __call__(self, *, certain: bool, native_thread: bool = False) -> None:
+    def __call__(self, stack: StackSummary | None = None, *, certain: bool) -> None:
         """Called inside the call that starts the runtime, or that may, on the caller's thread.
 
-        For a `native_thread`, which must not wait for the GIL, another thread calls it afterwards.
+        Where that could deadlock, it is called from elsewhere, with the caller's `stack`.
         """
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..._backends.opencl import _runtime, _scan
 from ..._errors import InitError
-from ..culprits import native
+from ..culprits import gates, native
 from ._contract import NUMBER, TEXT, BackendTools, Model, Trap
 
 _DEVICE_NOT_FOUND, _INVALID_VALUE = -1, -30
@@ -112,8 +112,8 @@ class OpenCLTrap(Trap):
                 self.report(certain=True)
                 return int(call(a, b, c, d, e))
 
-            later = functools.partial(self.report, certain=True, native_thread=True)
-            return native.gated(native.address_of(layer, result), later, address)
+            tell = functools.partial(self.report, certain=True)
+            return gates.for_python(native.address_of(layer, result), tell, address)
 
         def attach(count: int, below: int, count_output: int, table_output: int) -> int:
             self.report(certain=False)  # A loader does this within the first call made to it.
@@ -129,9 +129,9 @@ class OpenCLTrap(Trap):
             native.store(table_output, c_void_p, ctypes.addressof(table))
             return 0
 
-        later = functools.partial(self.report, certain=False, native_thread=True)
+        tell = functools.partial(self.report, certain=False)  # It then declines to be a layer.
         return {
-            "clGetLayerInfo": native.gated(native.address_of(describe), later),
+            "clGetLayerInfo": gates.under_a_lock(native.address_of(describe), tell),
             "clInitLayer": native.address_of(attach),
         }
 

@@ -11,12 +11,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from ctypes import c_int, c_void_p
 from functools import partial
+from traceback import StackSummary
 from typing import Any
 
 from ...._backends.cuda import _scan
 from ...._host.files import on_real_machine
 from ...._records import Device
-from ...culprits import native
+from ...culprits import gates, native
 from .._contract import Report, Trap
 from ._driver_names import NAMES
 
@@ -56,8 +57,7 @@ class CudaTrap(Trap):
 
     def arm(self) -> None:
         if self._slot is None:
-            later = partial(self._injected, native_thread=True)
-            hook = native.gated(native.address_of(lambda: self._injected()), later)
+            hook = gates.under_a_lock(native.address_of(lambda: self._injected()), self._injected)
             self._slot = native.Slot(_INJECTION, {"InitializeInjection": hook})
         self._slot.take()
 
@@ -74,8 +74,8 @@ class CudaTrap(Trap):
         with suppress(OSError):
             self.arm()
 
-    def _injected(self, native_thread: bool = False) -> int:
-        self.report(certain=True, native_thread=native_thread)
+    def _injected(self, stack: StackSummary | None = None) -> int:
+        self.report(stack, certain=True)
         self.disarm()  # The driver calls only once.
         return 1
 
@@ -130,9 +130,9 @@ def _provide_driver(report: Report, on_refusal: Callable[[str], None]) -> None:
     }
     other = native.address_of(once_started("a function of the driver"))
     symbols = _addresses({**{name: once_started(name) for name in NAMES}, **functions})
-    for name in functions:  # These fail on a native thread, where cudart then never reaches cuInit.
-        later = partial(report, certain=name == "cuInit", native_thread=True)
-        symbols[name] = native.gated(symbols[name], later)
+    for name in functions:  # If one of these is turned away, cudart never reaches cuInit.
+        tell = partial(report, certain=name == "cuInit")
+        symbols[name] = gates.for_any_thread(symbols[name], tell)
     native.stand_in_for("libcuda", symbols, "cu", other)
 
 
