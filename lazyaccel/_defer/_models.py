@@ -259,8 +259,8 @@ def _waiting(plain: Any) -> Any:
 
 
 def _add_guards() -> None:
-    def pay_first(original: Any, *args: Any, **kwargs: Any) -> Any:
-        for each in (*args, *kwargs.values()):
+    def pay_first(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for each in (*args, *kwargs.values()) if _debts else ():
             is_a_model = isinstance(each, torch.nn.Module)
             tensors = (*each.parameters(), *each.buffers()) if is_a_model else (each,)
             if _debts.keys() & map(id, tensors):
@@ -280,7 +280,9 @@ def _add_guards() -> None:
     for path, _, name in (f"torch.{each}".rpartition(".") for each in _MUST_PAY.split()):
         guard = Interception(resolve_name(path), name)
         guard.begin(partial(pay_first, guard.original))
-        _undo.append(guard.end)
+        # torch.compile knows this function as whatever stands here when it is first imported.
+        if name != "_make_subclass" or "torch._dynamo" in sys.modules:
+            _undo.append(guard.end)
 
 
 @after_fork

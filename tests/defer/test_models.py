@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support import native
-from support.running import TESTS, program, run
+from support.running import TESTS, program, run, shown
 
 pytestmark = [pytest.mark.wheels, pytest.mark.timeout(900)]
 
@@ -63,3 +63,22 @@ def test_forked_workers_train_a_waiting_model_as_the_plain_program_does():
     assert not plain["is_safe"]
     cured = plain | {"is_safe": True, "results": plain["results"] * 3}
     assert output_of("computations", "a_waiting_model", "defer") == cured
+
+
+def test_the_compiler_may_be_imported_while_a_model_waits(working_cuda):
+    code = """
+        import lazyaccel; lazyaccel.defer()
+        import torch
+        model = torch.nn.Linear(2, 2).cuda()
+        assert "torch._dynamo" not in sys.modules
+        torch.optim.AdamW(model.parameters())
+        class Kind(torch.Tensor): pass
+
+        @torch.compile(backend="eager", fullgraph=True)
+        def work(numbers):
+            return torch.Tensor._make_subclass(Kind, model(numbers))
+
+        is_safe, result = lazyaccel.is_fork_safe(), work(torch.ones(2, device="cuda"))
+        show([is_safe, type(result).__name__, result.is_cuda])
+    """
+    assert shown(code, timeout=800) == [True, "Kind", True]

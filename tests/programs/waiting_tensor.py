@@ -13,6 +13,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
+import torch._dynamo  # Without it, each payment would leave a guard behind.
 from prelude import show
 from torch import nn
 
@@ -21,7 +22,7 @@ from lazyaccel._defer import _models
 may_wait = False
 _models.install(
     SimpleNamespace(
-        package=SimpleNamespace(can_defer=lambda: may_wait, on_end=[]),
+        package=SimpleNamespace(can_defer=lambda: may_wait, on_end=[], settings_made=0),
         set_up=torch.cuda.init,
         free_memory=lambda index: torch.cuda.mem_get_info(index)[0],
     )
@@ -111,6 +112,7 @@ def compare(part, name):
 
 
 torch.set_warn_always(True)
+torch.storage._set_always_warn_typed_storage_removal(True)
 calls = {}
 for part in sys.argv[1:]:
     for name in dir(nn.Module() if part == "module" else torch.Tensor):

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import sys
+import time
 from collections import Counter
 from functools import cache
 
@@ -84,6 +85,16 @@ def ask_a_queue(client):
     return json.loads(done.stdout)
 
 
+def answers_of_two_workers(server):
+    """A request may fail at first, while the server's other processes start."""
+    answers, deadline = [], time.monotonic() + PATIENCE
+    while len({pid for _, pid, _ in answers}) < 2:
+        status, body = post(connect(server, "http.sock"))
+        assert time.monotonic() < deadline, body
+        answers += [json.loads(body)] if status == 200 else []
+    return answers
+
+
 def assert_spread(answers, per_gpu):
     assert {size for size, _, _ in answers} == {384}
     assert list(Counter({pid: gpu for _, pid, gpu in answers}.values()).values()) == [per_gpu] * 2
@@ -115,7 +126,9 @@ def test_pipelines_timm_and_sentence_transformers_under_pool_and_datasets_map():
 
 
 @pytest.mark.full
-def test_gunicorn():
+def test_gunicorn_with_workers_that_warm_up(tmp_path):
+    hook = "def post_worker_init(worker):\n    import model\n    model.embed('Warm up')"
+    (tmp_path / "gunicorn.conf.py").write_text(hook)
     options = ["--bind", "unix:http.sock", "--timeout", str(PATIENCE)]
     with as_on_the_page("gunicorn", *options) as server:
         # A worker waits for the request on the connection that it took, so each takes one.
@@ -123,14 +136,34 @@ def test_gunicorn():
         assert_spread([json.loads(post(each)[1]) for each in reversed(connections)], per_gpu=2)
 
 
+DIRTY = f"""
+import json, gunicorn.dirty, model
+
+class Model(gunicorn.dirty.DirtyApp):
+    embed = staticmethod(model.embed)
+
+def application(environ, start_response):
+    answer = gunicorn.dirty.get_dirty_client({PATIENCE}).execute("wsgi:Model", "embed", "Some text")
+    start_response("200 OK", [])
+    return [json.dumps(answer).encode()]
+"""
+
+
+@pytest.mark.full
+def test_only_gunicorns_dirty_workers_claim_if_they_run_the_model(tmp_path, monkeypatch):
+    (tmp_path / "wsgi.py").write_text(DIRTY)
+    monkeypatch.setenv("TMPDIR", str(tmp_path.parent))  # for the dirty workers' sockets
+    options = f"--bind unix:http.sock --timeout {PATIENCE} --dirty-timeout {PATIENCE}"
+    options += " --dirty-app wsgi:Model --dirty-workers 2"
+    with as_on_the_page("gunicorn", *options.split()) as server:
+        assert_spread(answers_of_two_workers(server), per_gpu=1)
+
+
 @pytest.mark.full
 def test_uvicorn():
     options = ["--uds", "http.sock", "--timeout-worker-healthcheck", str(PATIENCE)]
     with as_on_the_page("uvicorn", *options) as server:
-        answers = []
-        while len({pid for _, pid, _ in answers}) < 2:
-            answers.append(json.loads(post(connect(server, "http.sock"))[1]))
-        assert_spread(answers, per_gpu=1)
+        assert_spread(answers_of_two_workers(server), per_gpu=1)
 
 
 def test_celery(redis, monkeypatch):
