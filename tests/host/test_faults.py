@@ -43,7 +43,8 @@ def use_machine(name, root):
     os.environ["LAZYACCEL_ROOT"] = root
     files.machine().platform = snapshot["platform"]
     facts = {name: fact for name, fact in snapshot["facts"].items() if name != "opencl.drivers"}
-    files.machine().recall = replay.Replay({**snapshot, "facts": facts}).recall
+    left_open = {replay.LEFT_OPEN: ("facts", "modules", "packages", "builds")}
+    files.machine().recall = replay.Replay({**snapshot, "facts": facts, **left_open}).recall
     return backend
 """
 
