@@ -34,7 +34,8 @@ _PUBLIC = {
     "_tools.culprits.watch": "forbid_init watch",
     "_workers.claims": "claim",
     "_workers.context": "get_context",
-    "_workers.launch": "mask_for pin worker_env",
+    "_workers.launch": "pin worker_env",
+    "_workers.masks": "mask_for",
     "_workers.pool": "Pool",
     "_workers.ranks": "local_rank",
 }
@@ -71,7 +72,7 @@ else:
 
 
 def _is_bare() -> bool:
-    """Whether the tracker, which is slower to load than to fork, would have no backend to ask."""
+    """Whether there is nothing here for the tracker, which is slower to load than to fork."""
     if sys.platform != "linux" or f"{__name__}._backends.registry" in sys.modules:
         return False
     try:
@@ -81,7 +82,9 @@ def _is_bare() -> bool:
     except Exception as error:  # A finder may raise anything. The tracker deals with that.
         _host.swallow(error)
         return False
-    if has_plugins or _host.PLUGINS in sys.modules or ".so" not in maps or maps[-1] != "\n":
+    modules = (_host.PLUGINS, *_forks.POOLING)
+    is_whole = ".so" in maps and maps.endswith("\n")  # A sandbox's may be blank.
+    if has_plugins or not is_whole or "/libgomp" in maps or sys.modules.keys() & modules:
         return False
     return not any(
         any(f"/{library}" in maps for library in row.libraries)
@@ -96,14 +99,12 @@ def _before_fork() -> None:
     try:
         _forks.begin_fork()
         if not _is_bare():
+            from ._fork import threads
             from ._fork.tracker import tracker
 
             tracker.look()
+            threads.before_fork()
         _forks.blind_forks.discard(os.getpid())
-        if _forks.is_deferring:
-            from ._fork import openmp
-
-            openmp.release()
     except BaseException as error:  # The fork goes on, and its child is not taken for safe.
         _forks.blind_forks.add(os.getpid())
         if not isinstance(error, Exception):

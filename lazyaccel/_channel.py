@@ -96,7 +96,7 @@ class Channel:
             except BlockingIOError:
                 self._wait(self._writer, deadline)
             except OSError as error:  # EPIPE, which Windows spells EINVAL
-                swallow(error)
+                swallow(error, strict=True)
                 raise Closed from error
 
     def _read(self, size: int, deadline: float | None) -> bytes:
@@ -152,7 +152,7 @@ if sys.platform == "win32":
                     return False
                 time.sleep(0.002)
         except OSError as error:  # It is closed, which the read will report.
-            swallow(error)
+            swallow(error, strict=True)
         return True
 
 else:

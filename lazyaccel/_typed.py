@@ -52,10 +52,7 @@ from ._tools.vendors import BackendTools as BackendTools, Finding as Finding, Tr
 from ._workers.claims import claim as claim
 from ._workers.context import get_context as get_context
 from ._workers.cure import defer as defer
-from ._workers.launch import (
-    mask_for as mask_for,
-    pin as pin,
-    worker_env as worker_env,
-)
+from ._workers.launch import pin as pin, worker_env as worker_env
+from ._workers.masks import mask_for as mask_for
 from ._workers.pool import Pool as Pool
 from ._workers.ranks import local_rank as local_rank

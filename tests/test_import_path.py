@@ -70,6 +70,11 @@ def test_a_fork_loads_only_the_vendor_that_may_have_started(before, vendor):
     }
 
 
+def test_the_fork_hook_can_tell_when_each_vendor_is_absent():
+    """The tracker always asks a backend that declares neither, and a bare fork would not."""
+    assert all(row.libraries or row.modules for row in CATALOGUE.values())
+
+
 def test_a_name_that_is_a_module_can_be_the_first_one_used():
     assert run("-c", "import lazyaccel; print(lazyaccel.files.number('7'))").stdout.split() == ["7"]
 

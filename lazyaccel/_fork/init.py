@@ -7,7 +7,7 @@ from collections.abc import Callable
 from .._backends import registry
 from .._detect import current
 from .._errors import InitCallbackError, InitError, PoisonedForkError
-from .._host import is_the_hosts
+from .._host import swallow
 from .._host.forks import after_fork, before_init
 from .._records import Sign
 from .advice import remedy
@@ -120,8 +120,7 @@ def _empty_queue(name: str) -> None:
         try:
             callback()
         except Exception as error:
-            if is_the_hosts(error):
-                raise
+            swallow(error)
             raise InitCallbackError(
                 f"the {name} callback queued at {place} raised {type(error).__name__}: {error}\n"
                 "It will not run again. Call init() again to run the remaining callbacks."

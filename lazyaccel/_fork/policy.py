@@ -155,10 +155,7 @@ def is_lasting_fork(event: str) -> bool:
         return event == "os.fork"
     # pexpect, and so IPython's `!command`, gets a terminal this way and then calls exec.
     caller = sys._getframe(2)
-    if caller.f_back and (caller.f_globals.get("__name__"), caller.f_code.co_name) == (
-        "pty",
-        "fork",
-    ):
+    if caller.f_back and caller.f_globals.get("__name__") == "pty":
         caller = caller.f_back
     return not any(name.startswith(("execl", "execv")) for name in caller.f_code.co_names)
 

@@ -51,7 +51,7 @@ def _server_is_clean() -> bool:
         opened = running.open_files() - {"/dev/null", *Process().open_files()}
         has_threads = len(list(running.thread_names())) > 1
     except OSError as error:
-        swallow(error)
+        swallow(error, strict=True)
         return False
     return not has_threads and not any(path.startswith("/dev/") for path in opened)
 

@@ -1,52 +1,67 @@
 """Finds the thread pools that a forked child would lack, and yet wait for."""
 
 import gc
+import os
 import sys
+from _collections_abc import Iterator
 
-from .._host import swallow
+from .._host import forks, is_shortage, swallow
 from .._host.process import Process
 from . import openmp
 
 # Libraries that never replace their threads in a forked child, by how those threads' names begin.
-_OWNERS = {"tf_XLA": "XLA", "tf_": "TensorFlow", "polars-0": "Polars"}
-_THEIR_MODULES = ("jaxlib", "tensorflow", "torch_xla", "polars")
+_OWNERS = {"tf_XLA": "XLA", "tf_": "TensorFlow", "PTThreadPool": "torch's inter-op pool"}
+_LONGEST_NAME = 15
 
 
 def obstacle() -> str | None:
     """Why a child that was forked now could hang, though no device runtime has started."""
     try:
-        if owner := pool_owner():
-            return f"{owner} has started threads"
-        if openmp.would_hang(Process()):
-            return "GNU OpenMP has started threads, as it does in a CPU operation of torch's"
+        owner = min(forks.lost_pools() or _pools(may_wait=True), default=None)
     except OSError as error:  # What cannot be read cannot be vouched for.
-        swallow(error)
+        swallow(error, strict=True)
         return f"a library may have started threads ({error})"
-    return None
+    if owner is None and _has_threaded_session():
+        owner = "onnxruntime"
+    return owner and f"{owner} has started threads"
 
 
-def pool_owner() -> str | None:
-    """The library, if any, that would wait in a forked child for threads that it has started."""
+def before_fork() -> None:
+    """Release what we can, and note the rest for the child, which may outlive this process."""
+    if forks.is_deferring:
+        openmp.release()
     try:
-        owner = _owner_by_name()
+        forks.pools[os.getpid()] = _pools(may_wait=False)
     except OSError as error:
-        swallow(error)
-        if any(module in sys.modules for module in _THEIR_MODULES):
+        swallow(error, strict=True)
+        if is_shortage(error):  # That passes, and the child can then look at this process.
             raise
-        owner = None
-    return owner or ("onnxruntime" if _has_threaded_session() else None)
+        forks.pools[os.getpid()] = {"For all we know, a library", openmp.NAME}
 
 
-def _owner_by_name() -> str | None:
-    process: Process | None = Process()
-    child = None
-    while process is not None:  # The threads that an ancestor had at its fork are missing already.
-        for name in process.thread_names(older_than=child):
-            for prefix, owner in _OWNERS.items():
-                if name.startswith(prefix):
-                    return owner
-        process, child = process.forked_from(), process
-    return None
+def _pools(*, may_wait: bool) -> set[str]:
+    """Their owners. OSError if such a library is loaded, and the threads cannot be examined."""
+    process, owners = Process(fork_was_seen=forks.was_seen()), set[str]()
+    try:
+        owners.update(_named_pools(process))
+    except OSError as error:
+        swallow(error, strict=True)
+        if sys.modules.keys() & forks.POOLING:
+            raise
+    return owners | {openmp.NAME} if openmp.would_hang(process, may_wait=may_wait) else owners
+
+
+def _named_pools(process: Process, child: Process | None = None) -> Iterator[str]:
+    owners = dict(_OWNERS)
+    if "polars" in sys.modules:  # It reads files on Tokio's threads, and computes on numbered ones.
+        stem = os.environ.get("POLARS_THREAD_NAME", "polars")
+        numbered = (f"{stem}-{digit}"[:_LONGEST_NAME] for digit in range(10))
+        owners |= dict.fromkeys(("tokio-", *numbered), "Polars")
+    for name in process.thread_names(older_than=child):
+        if prefix := next(filter(name.startswith, owners), None):
+            yield owners[prefix]
+    if parent := process.forked_from():
+        yield from _named_pools(parent, process)
 
 
 def _has_threaded_session() -> bool:

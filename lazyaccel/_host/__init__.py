@@ -36,10 +36,6 @@ class VariableError(ValueError):
     """One of lazyaccel's own variables makes no sense. No backend is to blame for that."""
 
 
-def _is_debugging() -> bool:
-    return os.environ.get("LAZYACCEL_DEBUG", "") not in ("", "0") and bool(sys.__stderr__)
-
-
 def debug(text: str) -> None:
     """Tell a maintainer what happened, if LAZYACCEL_DEBUG is set."""
     if _is_debugging():
@@ -48,10 +44,21 @@ def debug(text: str) -> None:
         os.write(2, line.encode(errors="backslashreplace"))
 
 
-def swallow(error: BaseException) -> None:
-    """Call this first in each `except` that carries on. It raises an error that is the host's."""
-    if is_the_hosts(error):
-        raise error
+def _is_debugging() -> bool:
+    return os.environ.get("LAZYACCEL_DEBUG", "") not in ("", "0") and bool(sys.__stderr__)
+
+
+def swallow(error: BaseException, *, strict: bool = False) -> None:
+    """Call this first in each broad `except` that carries on. It raises the host's errors again.
+
+    A signal handler can raise at any line, as Celery's time limit does. A narrow `except` lets that
+    pass, but OSError includes TimeoutError, and a plugin or a callback may fail in any way. With
+    `strict`, only a system call should have failed, so any other error counts as a handler's.
+    """
+    if not (isinstance(error, OSError) and error.errno) and not is_ours(type(error).__module__):
+        is_usual = strict or isinstance(error, TimeoutError | SystemExit)
+        if any(is_usual or _knows(module, type(error)) for module in _handlers_modules()):
+            raise error
     for callback in on_shortage if is_shortage(error) else ():
         callback()
     # A missing file is an ordinary answer.
@@ -59,23 +66,21 @@ def swallow(error: BaseException) -> None:
         debug(f"ignored {error!r}")
 
 
-def is_the_hosts(error: BaseException) -> bool:
-    """Whether it is of a class that one of the host's signal handlers would raise.
-
-    A handler can raise at any line, as Celery's time limit does. A narrow `except` lets that pass.
-    This is for those that cannot be narrow: OSError includes TimeoutError, and a plugin or a
-    callback may fail in any way.
-    """
-    if (isinstance(error, OSError) and error.errno) or is_ours(type(error).__module__):
-        return False
+def _handlers_modules() -> list[str]:
+    """Where the host's signal handlers are defined."""
     import _signal  # type: ignore[import-not-found]  # `signal` would import enum.
 
     handlers = filter(callable, map(_signal.getsignal, _signal.valid_signals()))
     modules = (getattr(getattr(each, "func", each), "__module__", None) or "" for each in handlers)
-    packages = {each.partition(".")[0] for each in modules if not is_ours(each)} - {"_signal"}
-    if isinstance(error, TimeoutError | SystemExit):
-        return bool(packages)
-    return type(error).__module__.partition(".")[0] in packages
+    return [module for module in modules if module != "_signal" and not is_ours(module)]
+
+
+def _knows(module: str, kind: type) -> bool:
+    """Whether a class is from the module's own package, or is another's that it has imported."""
+    package = kind.__module__.partition(".")[0]
+    imported = getattr(sys.modules.get(module), "__dict__", {}).get(kind.__name__)
+    is_near = package == module.partition(".")[0] or imported is kind
+    return is_near and package not in sys.stdlib_module_names
 
 
 def is_ours(module: str) -> bool:

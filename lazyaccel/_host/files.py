@@ -32,6 +32,19 @@ on_real_machine: set[int] = set()
 after_fork(on_real_machine.clear)
 
 
+def _attempt(call: "Callable[[str], hints.Value]", path: str) -> "hints.Value | None":
+    """What a system call gives for a path, or None if there is no such file to be had."""
+    try:
+        return None if "\0" in path else call(path)
+    except UnicodeEncodeError:  # No file has such a name either.
+        return None
+    except OSError as error:
+        swallow(error, strict=True)
+        if is_shortage(error):
+            raise
+        return None
+
+
 def root() -> str:
     """The folder that stands for `/`, or "" on the real machine."""
     return "" if get_ident() in on_real_machine else os.environ.get(ROOT_VARIABLE, "")
@@ -51,11 +64,8 @@ class Machine:
         return [name for name in names_real(self.top + path) if name.startswith(prefix)]
 
     def link_name(self, path: str) -> str | None:
-        try:
-            return os.path.basename(os.readlink(self.top + path))
-        except (OSError, ValueError) as error:
-            swallow(error)
-            return None
+        target = _attempt(os.readlink, self.top + path)
+        return target and os.path.basename(target)
 
     def exists(self, path: str) -> bool:
         return exists_real(self.top + path)
@@ -111,17 +121,15 @@ def read(path: str) -> str | None:
 
 def read_real(path: str, limit: int = _SIZE_LIMIT) -> str | None:
     """Like `read`, for what stays real under a root, such as an installed package's file."""
-    try:
+
+    def read_start(path: str) -> str:
         descriptor = os.open(path, _READ_FLAGS)
         try:
             return os.read(descriptor, limit).decode(errors="replace").strip()
         finally:
             os.close(descriptor)
-    except (OSError, ValueError) as error:
-        swallow(error)
-        if is_shortage(error):
-            raise
-        return None
+
+    return _attempt(read_start, path)
 
 
 def read_int(path: str, base: int = 10) -> int | None:
@@ -148,13 +156,7 @@ def names(path: str, prefix: str = "") -> list[str]:
 
 def names_real(path: str) -> list[str]:
     """Like `names`, for what stays real under a root."""
-    try:
-        return sorted(os.listdir(path))
-    except (OSError, ValueError) as error:
-        swallow(error)
-        if is_shortage(error):
-            raise
-        return []
+    return sorted(_attempt(os.listdir, path) or ())
 
 
 def numbered(path: str, prefix: str = "") -> list[int]:
@@ -192,20 +194,13 @@ def exists(path: str) -> bool:
 
 def exists_real(path: str) -> bool:
     """Like `exists`, for what stays real. `os.path.exists` would swallow the host's exceptions."""
-    try:
-        return bool(os.stat(path))
-    except (OSError, ValueError) as error:
-        swallow(error)
-        return False
+    return _attempt(os.stat, path) is not None
 
 
 def resolve_real(path: str) -> str:
     """A real path with its links followed, or unchanged if it leads nowhere."""
-    try:
-        return os.path.realpath(path, strict=True)  # Otherwise it swallows every OSError.
-    except (OSError, ValueError) as error:
-        swallow(error)
-        return path
+    # Unless it is strict, it swallows every OSError.
+    return _attempt(lambda path: os.path.realpath(path, strict=True), path) or path
 
 
 def location(path: str) -> str:

@@ -12,11 +12,15 @@ from _thread import RLock, get_ident
 from . import PACKAGE, PLUGINS, hints
 
 _LONGEST_WAIT = 5.0  # seconds
+#: The packages whose threads a forked child would wait for, besides GNU OpenMP's.
+POOLING = ("jaxlib", "polars", "tensorflow", "torch", "torch_xla")
 
 #: Held around work that a forked child must not inherit half done. Never hold it while waiting.
 no_fork = RLock()
 #: This process or its ancestors, where the runtimes' signs could not be read before the last fork.
 blind_forks: set[int] = set()
+#: Likewise by process id: the owners of the thread pools that its last fork left behind.
+pools: dict[int, set[str]] = {}
 #: The threads that are about to fork, and so must wait for no other.
 forking: set[int] = set()
 #: The last process in this line whose fork ran our hooks.
@@ -33,6 +37,16 @@ def after_fork(callback: "hints.Function") -> "hints.Function":
     """Call this in each forked child."""
     _resets.append(callback)
     return callback
+
+
+def was_seen() -> bool:
+    """Whether our hook looked at the parent as it forked this process."""
+    return last_child == os.getpid() and blind_forks <= {last_child}
+
+
+def lost_pools() -> set[str]:
+    """The owners of the thread pools that an ancestor had when it forked."""
+    return {each for pid, owners in pools.copy().items() if pid != os.getpid() for each in owners}
 
 
 def begin_fork() -> None:

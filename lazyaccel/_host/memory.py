@@ -75,8 +75,8 @@ def _room_in(kind: str, folder: Path) -> Iterator[int]:
 def _read(path: Path) -> str:
     try:
         return path.read_text("utf-8", "surrogateescape").strip()
-    except (OSError, ValueError) as error:
-        swallow(error)
+    except OSError as error:
+        swallow(error, strict=True)
         return ""
 
 

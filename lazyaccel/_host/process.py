@@ -12,6 +12,10 @@ _FORKED_WITHOUT_EXEC = 0x40  # the kernel's PF_FORKNOEXEC
 _PAUSE = 0.002  # seconds between looks at a running thread
 
 
+class Unreadable(OSError):
+    """What the system shows of a process is blank, cut short or garbled."""
+
+
 class _Libraries:
     """The libraries that were loaded when their code had a certain total size."""
 
@@ -44,6 +48,7 @@ class Process:
         self._maps: str | None = None
         self._libraries: _Libraries | None = None
         self._open_files: set[str] | None = None
+        self._spans: dict[str, list[range]] = {}
         self.libraries_found = 0  # by all calls so far
 
     def libraries(self, *prefixes: str) -> list[str]:
@@ -78,10 +83,10 @@ class Process:
 
     def thread_names(self, older_than: "Process | None" = None) -> Iterator[str]:
         """The kernel's name for each thread, or each older than a process. Only Linux has any."""
-        names = dict(self._thread_files("comm"))
-        if not names and sys.platform == "linux":
-            raise OSError(f"{self._folder}/task names no thread")
-        return (names.get(thread, "") for thread in self._threads(names, older_than))
+        names = dict(self._thread_files("comm", self._threads(older_than)))
+        if not names and not older_than and sys.platform == "linux":
+            raise Unreadable(f"{self._folder}/task names no thread")
+        return iter(names.values())
 
     def has_mapping_at(self, address: int) -> bool:
         return f"\n{address:08x}-" in f"\n{self._read_maps()}"
@@ -102,20 +107,19 @@ class Process:
         That is its number, its arguments, the stack pointer and the instruction pointer. None
         stands for one that runs for `patience` seconds, or that the kernel says nothing of.
         """
-        threads = self._threads(dict(self._thread_files("comm")), older_than)
-        pending = set(threads) - _python_threads()
+        pending = self._threads(older_than) - _python_threads()
         # A worker that has only just been created, or been used, is still on its way to sleep.
-        for _ in range(int(patience / _PAUSE)):
-            calls = dict(self._thread_files("syscall")) if pending else {}
-            for thread in pending & calls.keys():
+        for pauses_left in range(int(patience / _PAUSE), -1, -1):
+            calls = dict(self._thread_files("syscall", pending))
+            for thread, call in calls.items():
                 # "202 0x7faa828a8060 0x189 ...": the call's number, then its arguments.
-                if len(words := calls[thread].split()) > 4:
+                if len(words := call.split()) > 4:
                     pending.remove(thread)
                     yield [_number(word, 0) for word in words]
-            if pending.isdisjoint(calls):
+            if pending.isdisjoint(calls) or not pauses_left:
                 break
             time.sleep(_PAUSE)
-        yield from (None for thread, _ in self._thread_files("comm") if thread in pending)
+        yield from (None for _ in self._thread_files("comm", pending))
 
     def flag(self, module: str, *attributes: str) -> "hints.Any":
         """An attribute of a module that is already imported here, or None. It imports nothing."""
@@ -151,7 +155,7 @@ class Process:
         try:
             lines = self._read_maps().split("\n")
         except OSError as error:
-            swallow(error)
+            swallow(error, strict=True)
             if not self._own or is_shortage(error):
                 raise
             lines = []
@@ -173,25 +177,30 @@ class Process:
 
     def spans(self, path: str) -> list[range]:
         """The addresses of a library's code and data."""
-        spans, follows = [], False
-        for line in self._read_maps().split("\n") if sys.platform == "linux" else ():
-            # A library's zero-filled data is the nameless mapping that comes after its own.
-            if path in line or (follows and len(line.split()) == 5):
-                start, _, end = line.partition(" ")[0].partition("-")
-                spans.append(range(_number(start, 16), _number(end, 16)))
-            follows = path in line
-        return spans
+        if path not in self._spans:
+            spans, follows = [], False
+            for line in self._read_maps().split("\n") if sys.platform == "linux" else ():
+                # A library's zero-filled data is the nameless mapping that comes after its own.
+                if path in line or (follows and len(line.split()) == 5):
+                    start, _, end = line.partition(" ")[0].partition("-")
+                    spans.append(range(_number(start, 16), _number(end, 16)))
+                follows = path in line
+            self._spans[path] = spans
+        return self._spans[path]
 
-    def _threads(self, threads: Iterable[int], older_than: "Process | None") -> Iterable[int]:
+    def _threads(self, older_than: "Process | None") -> set[int]:
+        names = os.listdir(f"{self._folder}/task") if sys.platform == "linux" else ()
+        threads = set(map(_number, names))
         if older_than is None:
             return threads
         born = _birth(_read(f"{older_than._folder}/stat"))
-        return (thread for thread, stat in self._thread_files("stat") if _birth(stat) < born)
+        stats = self._thread_files("stat", threads)
+        return {thread for thread, stat in stats if _birth(stat) < born}
 
-    def _thread_files(self, name: str) -> Iterator[tuple[int, str]]:
-        for thread in os.listdir(f"{self._folder}/task") if sys.platform == "linux" else ():
+    def _thread_files(self, name: str, threads: set[int]) -> Iterator[tuple[int, str]]:
+        for thread in threads:
             try:
-                yield int(thread), _read(f"{self._folder}/task/{thread}/{name}").strip()
+                yield thread, _read(f"{self._folder}/task/{thread}/{name}").strip()
             except (FileNotFoundError, ProcessLookupError):  # it has ended
                 pass
 
@@ -216,7 +225,7 @@ def _number(text: str, base: int = 10) -> int:
     try:
         return int(text, base)
     except ValueError:
-        raise OSError(f"a file in /proc makes no sense: {text[:20]!r} is no number") from None
+        raise Unreadable(f"a file in /proc makes no sense: {text[:20]!r} is no number") from None
 
 
 def _link_targets(path: str) -> set[str]:
@@ -238,7 +247,7 @@ def _code_size() -> int | None:
     try:
         return _number(_read("/proc/self/status").partition("\nVmLib:")[2].split("kB")[0]) or None
     except OSError as error:
-        swallow(error)
+        swallow(error, strict=True)
         return None
 
 
@@ -251,9 +260,9 @@ def _python_threads() -> set[int | None]:
 
 def _read(path: str) -> str:
     if sys.platform != "linux":  # On Windows, any user could have made a folder of that name.
-        raise FileNotFoundError(f"only Linux has {path}")
+        raise Unreadable(f"only Linux has {path}")
     with open(path, "rb", buffering=0) as file:
         content = file.read()
     if not content.endswith(b"\n"):  # What is not there would pass for a runtime not started.
-        raise OSError(f"{path} is blank or cut short")
+        raise Unreadable(f"{path} is blank or cut short")
     return os.fsdecode(content)

@@ -4,6 +4,7 @@ It loads no library. A setting that is missing, as all are off macOS, is None.
 """
 
 import ctypes
+import errno
 import os
 import sys
 
@@ -73,7 +74,7 @@ else:
             program, first, paths = ctypes.CDLL(None), ctypes.c_void_p(), []
             handle = ctypes.c_void_p(program._handle)
             if program.dlinfo(handle, _RTLD_DI_LINKMAP, ctypes.byref(first)):
-                raise OSError("the loader does not list its libraries")
+                raise OSError(errno.ENOSYS, "the loader does not list its libraries")
             address = first.value
             while address:
                 entry = _LinkMap.from_address(address)

@@ -41,9 +41,21 @@ def test_a_cpu_operation_in_torch_is_unsafe_unless_deferred_and_is_no_hazard(tor
         work()
         after = [method(), lazyaccel.fork_hazards(), forked(work, 1)]
         lazyaccel.defer()
-        show([before, after, [method(), forked(work, 60)]])
+        deferred = [method(), forked(work, 60)]
+        unit = torch.jit.CompilationUnit(
+            "def inner(x):\\n  return x\\n"
+            "def outer(x):\\n  return torch.jit.wait(torch.jit.fork(inner, x))\\n"
+        )
+        inter_op = lambda: unit.outer(torch.ones(1)).item()
+        inter_op()
+        show([before, after, deferred, [method(), forked(inter_op, 1)]])
     """
-    assert shown(METHOD, code) == [["fork", True], ["spawn", [], "SIGALRM"], ["fork", True]]
+    assert shown(METHOD, code) == [
+        ["fork", True],
+        ["spawn", [], "SIGALRM"],
+        ["fork", True],
+        ["spawn", "SIGALRM"],
+    ]
 
 
 @pytest.fixture
@@ -81,10 +93,46 @@ def test_a_forked_child_would_wait_for_its_ancestors_openmp_workers(openmp):
     assert shown(openmp, code) == ["spawn", "SIGALRM"]
 
 
-def test_workers_that_the_parent_starts_after_the_fork_do_not_count(openmp):
-    code = """
+ORPHAN = """
+    def orphaned(function):
         reader, writer = os.pipe()
-        if os.fork() == 0:
+        if os.fork():
+            os._exit(0)
+        os.close(writer), os.read(reader, 1), show(function())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("work()", "int", ["spawn", "SIGALRM"]),
+        ("work()", "lazyaccel.defer", ["spawn", "SIGALRM"]),
+        ("lazyaccel.defer(), work()", "int", ["fork", None]),
+        ("", "int", ["fork", None]),
+    ],
+)
+def test_a_daemon_knows_of_the_workers_that_it_lost(openmp, before, after, expected):
+    seconds = 1 if "SIGALRM" in expected else 60
+    code = f"{before}\norphaned(lambda: {after}() or [method(), forked(work, {seconds})])"
+    assert shown(openmp, ORPHAN, code) == expected
+
+
+@pytest.mark.slow
+def test_workers_that_were_lost_in_a_fork_by_native_code(openmp):
+    code = """
+        work()
+        ask = lambda: [method(), forked(method), lazyaccel.defer(), forked(work, 1)]
+        show(forked(ask, fork=ctypes.PyDLL(None).fork))
+    """
+    assert shown(openmp, code) == ["spawn", "spawn", None, "SIGALRM"]
+
+
+@pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"])
+def test_workers_that_the_parent_starts_after_the_fork_do_not_count(openmp, fork):
+    code = f"""
+        reader, writer = os.pipe()
+        if {fork}() == 0:
             os.read(reader, 1), show([method(), forked(work, 60)])
             os._exit(0)
         work(), os.write(writer, b"!"), os.wait()
@@ -125,7 +173,21 @@ POLARS = """
     def work(size=100_000):
         return len(polars.DataFrame({"a": range(size)}).group_by("a").len()) == size
 """
-LIBRARIES = {"jax": JAX, "tensorflow": TENSORFLOW, "onnxruntime": ONNXRUNTIME, "polars": POLARS}
+POLARS_READING = """
+    import polars
+    path = os.environ["SCRATCH"] + "/table.parquet"
+    forked(lambda: polars.DataFrame({"a": [1]}).write_parquet(path))
+    def work(size=None):
+        return bool(polars.read_parquet(path).height if size else polars.read_parquet_schema(path))
+"""
+LIBRARIES = {
+    "jax": JAX,
+    "tensorflow": TENSORFLOW,
+    "onnxruntime": ONNXRUNTIME,
+    "polars": POLARS,
+    "polars reading": POLARS_READING,
+    "polars renamed": f'\n    os.environ["POLARS_THREAD_NAME"] = "a-very-long-name"{POLARS}',
+}
 
 
 def offline():
@@ -142,18 +204,21 @@ def offline():
     [
         "jax",
         pytest.param("polars", marks=pytest.mark.wheels),
+        pytest.param("polars reading", marks=pytest.mark.full),
+        pytest.param("polars renamed", marks=pytest.mark.full),
         pytest.param("tensorflow", marks=pytest.mark.full),
         pytest.param("onnxruntime", marks=pytest.mark.full),
     ],
 )
-def test_a_library_that_has_computed_on_the_cpu_means_spawn(name):
-    needs.module(name)
+def test_a_library_that_has_computed_on_the_cpu_means_spawn(name, tmp_path):
+    needs.module(name.split()[0])
     code = """
         before = [method(), forked(work, 60)]
         work()
         show([before, method(), forked(method, 60), forked(lambda: work(1000), 3)])
     """
-    *methods, in_a_fork = shown(METHOD, LIBRARIES[name], code, under=offline())
+    env = {"SCRATCH": tmp_path}
+    *methods, in_a_fork = shown(METHOD, LIBRARIES[name], code, env=env, under=offline())
     assert methods == [["fork", True], "spawn", "spawn"]
     assert in_a_fork in ("SIGALRM", "SIGSEGV")
 

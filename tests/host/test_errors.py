@@ -38,11 +38,32 @@ def test_a_handlers_error_passes_through_a_plugin():
     assert shown(PROBE, code) == ["Deadline", "Deadline", "TimeoutError", "SystemExit"]
 
 
+def test_a_handler_may_raise_a_class_that_it_has_imported(install):
+    install({"limits.py": "class Exceeded(RuntimeError): ..."})
+    code = """
+        from limits import Exceeded
+        signal.signal(signal.SIGUSR1, functools.partial(fail, Exceeded))
+        show(outcome(lambda: signal.raise_signal(signal.SIGUSR1)))
+    """
+    assert shown(PROBE, code) == "Exceeded"
+
+
+@pytest.mark.wheels
+def test_celerys_time_limit_passes_through_a_plugin():
+    code = """
+        from billiard.pool import soft_timeout_sighandler
+        signal.signal(signal.SIGUSR1, soft_timeout_sighandler)
+        show(outcome(lambda: signal.raise_signal(signal.SIGUSR1)))
+    """
+    assert shown(PROBE, code) == "SoftTimeLimitExceeded"
+
+
 @pytest.mark.parametrize(
     ("handler", "errors"),
     [
         ("signal.SIG_DFL", "Deadline, TimeoutError, SystemExit"),
         ("Handler()", "KeyError, struct.error, TimeoutError(110, 'Connection timed out')"),
+        ("print", "KeyError, OSError, RuntimeError"),
     ],
 )
 def test_a_plugins_own_error_makes_it_broken(handler, errors):
