@@ -13,10 +13,10 @@ from .._defer import importing, starts
 from .._errors import LazyAccelError
 from .._host.forks import after_fork, before_init
 
-#: It holds the claimer's pid, and each changed variable's value from before and after the claim.
+#: It holds the claimer's pid, the backend, and each changed variable's old and new values.
 _PROVISIONAL = "_LAZYACCEL_PROVISIONAL"
-# These start the runtime from native code, where defer() cannot see it coming. So a process claims
-# as soon as it has one of them.
+# These start the runtime from native code, where defer() cannot see it coming, and some do so as
+# they are imported. So a process claims as soon as it has one of them, or is about to.
 _UNSEEN = frozenset(
     ("ctranslate2", "cupy", "faiss", "llama_cpp", "onnxruntime", "paddle", "pycuda", "tensorrt")
 )
@@ -28,24 +28,17 @@ def claim_at_start() -> None:
         starts.before.append(_claim)
         before_init.append(_claim)
         starts.after.append(_make_final)
+        for package in _UNSEEN:
+            importing.before_import(package, _claim_early)
         after_fork(_begin)
         _begin()
-        for package in _UNSEEN:
-            importing.after_import(package, _begin)
 
 
 def _begin() -> None:
-    """Called in each new process, forked or not, and after the import of an unseen package."""
-    is_wanted = any(map(sys.modules.get, _UNSEEN))
-    if not is_wanted and _PROVISIONAL not in os.environ:
-        return
-    from .._fork.tracker import tracker
-
-    if tracker.is_copy or tracker.look():
-        return
-    if is_wanted:
+    """Called in each new process, forked or not."""
+    if any(map(sys.modules.get, _UNSEEN)):
         _claim_early()
-    else:
+    elif _PROVISIONAL in os.environ and _can_choose(_provisional()[1]):
         _undo_the_parents()
 
 
@@ -64,24 +57,41 @@ def _claim() -> None:
     from . import claims, launch, marks
 
     with claims.one_at_a_time:
+        # Where the devices are unknown, naming the backend makes that an error.
+        backend = launch.default_to_pin() or launch.undecided_backend()
+        if backend is None or not _can_choose(backend):
+            return
         _undo_the_parents()
         before = dict(os.environ)
-        # Where the devices are unknown, naming the backend makes that an error.
-        claims.claim(backend=launch.default_to_pin() or launch.undecided_backend(), share=True)
+        claims.claim(backend=backend, share=True)
         now = {name: os.environ[name] for name in marks.pinned_variables() if name in os.environ}
         changes = {n: (before.get(n), value) for n, value in now.items() if before.get(n) != value}
         if marks.PINNED_VARIABLE in changes:  # It is no second call.
-            os.environ[_PROVISIONAL] = json.dumps([os.getpid(), changes])
+            os.environ[_PROVISIONAL] = json.dumps([os.getpid(), backend, changes])
+
+
+def _can_choose(backend: str) -> bool:
+    """Whether this process may yet change its mask. Another backend's start is no obstacle."""
+    from .._fork.tracker import tracker
+
+    sign = tracker.look(backend, added=False).get(backend)
+    return not tracker.is_copy and (sign is None or sign.stage == "uncertain")
+
+
+def _provisional() -> "tuple[int, str, dict[str, tuple[str | None, str]]]":
+    import json
+
+    pid, backend, changes = json.loads(os.environ.get(_PROVISIONAL) or '[0, "", {}]')
+    return pid, backend, changes
 
 
 def _make_final(backend: str) -> None:
-    os.environ.pop(_PROVISIONAL, None)
+    if _provisional()[1] == backend:
+        os.environ.pop(_PROVISIONAL, None)
 
 
 def _undo_the_parents() -> None:
-    import json
-
-    pid, changes = json.loads(os.environ.get(_PROVISIONAL) or "[0, {}]")
+    pid, _, changes = _provisional()
     if pid == os.getpid():
         return
     os.environ.pop(_PROVISIONAL, None)

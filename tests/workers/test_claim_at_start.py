@@ -82,6 +82,30 @@ def test_the_children_of_a_process_that_has_started_keep_its_gpu(install):
     assert shares(zip(cli("run", "--claim", site / "main.py").stdout.split())) == [5]
 
 
+def test_a_package_that_starts_the_runtime_as_it_is_imported(install):
+    install({"paddle.py": f"{NATIVE}\nseen = gpus()"})
+    assert len(shown(DEFER, "import paddle; show(paddle.seen)")) == 1
+
+
+def test_a_package_that_is_missing_or_only_looked_for_claims_nothing(install):
+    install({"paddle.py": NATIVE})
+    code = """
+        import contextlib, importlib.util
+        with contextlib.suppress(ImportError):
+            import tensorrt
+        show([bool(importlib.util.find_spec("paddle")), len(gpus())])
+    """
+    assert shown(DEFER, NATIVE, code) == [True, 2]
+
+
+@pytest.mark.parametrize("source", [SEEN, "from llama_cpp import gpus"], ids=["seen", "native"])
+def test_the_start_of_another_runtime_is_no_reason_not_to_claim(source, install, pocl):
+    install({"llama_cpp.py": NATIVE})
+    other = "import pyopencl; pyopencl.create_some_context(interactive=False)"
+    first = f"{other}\nassert not lazyaccel.is_fork_safe()"
+    assert len(shown("import lazyaccel", first, DEFER, source, "show(gpus())")) == 1
+
+
 def test_init_claims_too():
     code = "lazyaccel.init('cuda'); show(gpus())"
     assert len(shown("import warnings; warnings.simplefilter('error')", DEFER, NATIVE, code)) == 1
@@ -160,6 +184,14 @@ SERVERS = {
         "post_worker_init = lambda worker: serve()\ndef app(environ, start_response): ...",
         "-c python:served --preload -w 4 -b unix:socket served:app",
     ),
+    "gunicorn, dirty": (
+        """
+from gunicorn.dirty import DirtyApp
+class Model(DirtyApp):
+    init = __call__ = serve
+def app(environ, start_response): ...""",
+        "--preload -w 3 --dirty-workers 4 --dirty-app served:Model -b unix:socket served:app",
+    ),
     "uvicorn": (
         "serve()\nasync def app(scope, receive, send): ...",
         "served:app --workers 4 --uds socket --lifespan off --timeout-worker-healthcheck 10",
@@ -182,7 +214,8 @@ def test_a_servers_workers_stay_even_through_kills_and_a_reload(server, two_gpus
     source, options = SERVERS[server]
     (tmp_path / "queue").mkdir()
     (tmp_path / "served.py").write_text(SERVED + source)
-    run = [sys.executable, "-m", "lazyaccel", "run", "--claim", "-m", server, *options.split()]
+    module = server.partition(",")[0]
+    run = [sys.executable, "-m", "lazyaccel", "run", "--claim", "-m", module, *options.split()]
     gone = set()
 
     def four(suffix):
