@@ -11,7 +11,7 @@ import sys
 
 from .._defer import importing, starts
 from .._errors import LazyAccelError
-from .._host.forks import after_fork, before_init
+from .._host.forks import before_init
 
 #: It holds the claimer's pid, the backend, and each changed variable's old and new values.
 _PROVISIONAL = "_LAZYACCEL_PROVISIONAL"
@@ -30,7 +30,8 @@ def claim_at_start() -> None:
         starts.after.append(_make_final)
         for package in _UNSEEN:
             importing.before_import(package, _claim_early)
-        after_fork(_begin)
+        if sys.platform != "win32":  # Not after_fork(): a claim needs every reset to have run.
+            os.register_at_fork(after_in_child=_begin)
         _begin()
 
 

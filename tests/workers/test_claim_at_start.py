@@ -239,7 +239,8 @@ def test_a_servers_workers_stay_even_through_kills_and_a_reload(server, two_gpus
             for pid in gone:
                 os.kill(pid, signal.SIGKILL)
             workers = even_workers()
-            if server != "celery":  # Its reload is a new start of the whole program.
+            # Celery's reload starts the whole program anew, and gunicorn's can lose a dirty worker.
+            if server in ("gunicorn", "uvicorn"):
                 gone.update(workers)
                 top.send_signal(signal.SIGHUP)
                 even_workers()
