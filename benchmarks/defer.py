@@ -81,12 +81,12 @@ LABELS = (
 STARTS = """
 import ctypes, os, sys, lazyaccel
 from lazyaccel._defer import _copy
-serve = _copy._serve
+serve = _copy._Copy._serve
 def counting(*arguments):
     serve(*arguments)
     if ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0:
         os.write(os.open("starts", os.O_WRONLY | os.O_APPEND | os.O_CREAT), b"x")
-_copy._serve = counting
+_copy._Copy._serve = counting
 lazyaccel.defer()
 import bitsandbytes
 from transformers import Trainer

@@ -19,7 +19,7 @@ import os
 import sys
 from _thread import RLock, get_ident
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import compress, count
 from typing import Any
@@ -32,7 +32,7 @@ from .._fork.tracker import tracker
 from .._host import PACKAGE, VariableError, cache, debug, files, swallow
 from .._host.forks import after_fork
 from .._records import Sign
-from . import _copy, starts
+from . import _copy, _seal, starts
 from ._copy import CopyError
 from ._intercept import Interception, can_intercept
 from ._likeness import Likeness
@@ -140,7 +140,7 @@ class Package:
         for callback in drain(self.on_end):
             callback()
 
-    def ask_ahead(self) -> Iterator[tuple[str, Hashable, Outcome]]:
+    def ask_ahead(self) -> Iterator[tuple[tuple[str, Hashable], Outcome]]:
         """In a copy: the usual questions, since another start of the driver can take seconds."""
         devices = 0
         for name, question in self.questions.items():
@@ -148,7 +148,7 @@ class Package:
             calls = [()] if when == "once" else [(i,) for i in range(devices)]
             for args in () if when == "never" else calls:
                 outcome = Outcome.of(partial(question.compute, *args))
-                yield name, _key(args, {}), outcome
+                yield (name, _key(args, {})), outcome
                 if question.entry.is_the_count and not outcome.traceback:
                     devices = outcome.load()
 
@@ -241,20 +241,14 @@ class Question:
                 _drop_the_uninherited()
                 self.package.debts().pop(self.name, None)
                 Outcome.of(catch_up)
-                _copy.forget_the_programs_files()
             if _is_sound(outcome := Outcome.of(compute)):
                 yield outcome, [each.is_set_up() for each in others]
                 yield from self.package.ask_ahead() if ahead else ()
 
-        with closing(_copy.in_a_copy(work, sealed=True)) as items:
-            outcome, were_set_up = next(items, (None, ()))
-            found: Outcomes = {this: outcome} if outcome else {}
-            with suppress(CopyError):  # Only a question that nobody asked has gone wrong.
-                for name, key, usual in items:
-                    found.setdefault((name, key), usual)
+        (outcome, were_set_up), *usual = _copy.in_a_copy(work, sealed=True) or [(None, ())]
         for other in compress(others, were_set_up):  # The function asked that package in turn.
             other.set_up()
-        return found
+        return {**dict(usual), this: outcome} if outcome else {}
 
     def _worth_keeping(self, found: Outcomes) -> Outcomes:
         """An error may pass, as that of a busy GPU does, unless there is no device at all."""
@@ -273,7 +267,8 @@ def _is_sound(outcome: Outcome) -> bool:
     """In a copy: whether the outcome owes nothing to its being a copy, or to a passing shortage."""
     error = outcome.traceback and outcome.pickled and outcome.load()
     is_refused = isinstance(error, OSError) and error.errno
-    return not (is_refused or _copy.has_used_the_programs_files() or _copy.is_near_a_limit())
+    is_late = type(error).__name__ == "TimeoutError"  # It may have waited for another thread.
+    return not (is_refused or is_late or _seal.has_used_a_decoy() or _seal.is_near_a_limit())
 
 
 def locate(module: str, path: str) -> tuple[object, str]:
@@ -388,7 +383,7 @@ def _begin_a_moment() -> _Moment:
 
 
 _OS_ENVIRON = os.environ  # A test may put a dict in its place.
-_ENVIRON = ctypes.c_void_p.in_dll(_copy.libc, "environ") if _copy.CAN_COPY else ctypes.c_void_p()
+_ENVIRON = ctypes.c_void_p.in_dll(_seal.libc, "environ") if _copy.CAN_COPY else ctypes.c_void_p()
 _moment = _Moment()
 cache.on_refresh.append(_begin_a_moment)
 

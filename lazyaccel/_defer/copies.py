@@ -57,7 +57,7 @@ def ask(
             yield Outcome.of(call)
 
     if CAN_COPY and not tracker.look(added=False):
-        for outcome in list(in_a_copy(work, sealed=False)):
+        for outcome in in_a_copy(work, sealed=False):
             value = outcome.load()
             outcome.tell()
             if outcome.traceback:

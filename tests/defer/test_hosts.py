@@ -2,6 +2,7 @@
 
 import ctypes
 import gzip
+import sysconfig
 
 import pytest
 
@@ -80,34 +81,14 @@ def test_a_question_that_uses_the_hosts_files_is_put_to_the_host(tmp_path):
     assert (deferred, plain[2:]) == (plain, [[[7]], 5, "host\nquestion\n"])
 
 
-def test_the_copy_does_not_keep_the_hosts_pipe_open(tmp_path):
-    definitions = """
-        def wait_for(name):
-            while not os.path.exists(name):
-                time.sleep(0.01)
-        def question():
-            os.mkdir("asked")
-            wait_for("closed")
-            return is_a_copy()
-    """
-    code = """
-        reader, writer = os.pipe()
-        def close():
-            wait_for("asked")
-            os.close(writer)
-            os.read(reader, 1)
-            os.mkdir("closed")
-        threading.Thread(target=close).start()
-        show(question())
-    """
-    assert shown(BEGINNING, definitions, DEFER, code, cwd=tmp_path) is True
-
-
-def test_a_copy_that_needs_another_threads_lock_is_made_again(tmp_path):
-    definitions = """
+@pytest.mark.parametrize("threads", [0, 1], ids=["alone", "beside its driver's thread"])
+def test_a_copy_that_needs_another_threads_lock_is_made_again(threads, tmp_path):
+    definitions = f"""
         lock = threading.Lock()
         def question():
             os.makedirs("asked", exist_ok=True)
+            for _ in range({threads}):
+                threading.Thread(target=time.sleep, args=[600], daemon=True).start()
             with lock:
                 return is_a_copy()
         def release():
@@ -220,3 +201,120 @@ def test_a_question_from_a_loguru_sink_and_beside_an_exporter(tmp_path):
         show([found, os.listdir() == [str(os.getpid())]])
     """
     assert shown(BEGINNING, definitions, DEFER, code, cwd=tmp_path) == [[True], True]
+
+
+def test_a_question_that_writes_to_shared_memory_is_put_to_the_host(tmp_path):
+    """A copy would tell SQLite's shared index of rows that it could not write to the log."""
+    definitions = """
+        import multiprocessing, resource, sqlite3
+        resource.setrlimit(resource.RLIMIT_CORE, resource.getrlimit(resource.RLIMIT_CORE)[1:] * 2)
+        database = sqlite3.connect(f"{os.getpid()}.db", isolation_level=None)
+        database.executescript("pragma journal_mode = wal; create table calls (number)")
+        calls = multiprocessing.Value("i")
+        def question():
+            database.execute("insert into calls values (1)")
+            with calls.get_lock():
+                calls.value += 1
+    """
+    code = """
+        question()
+        rows = sqlite3.connect(f"{os.getpid()}.db").execute("select * from calls").fetchall()
+        show([rows, calls.value, [name for name in os.listdir() if ".db" not in name]])
+    """
+    assert both(definitions, code, cwd=tmp_path) == [[[[1]], 1, []]] * 2
+
+
+def test_a_question_may_read_shared_memory():
+    definitions = (
+        "import mmap; shared = mmap.mmap(-1, 1); question = lambda: [shared[0], is_a_copy()]"
+    )
+    assert both(definitions, "shared[0] = 7; show(question())") == [[7, False], [7, True]]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "near.sendall(b'?') or near.recv(1)[0]",
+        "pool.submit(int, '33').result(timeout=0.2 if is_a_copy() else 60)",
+    ],
+    ids=["socket", "thread"],
+)
+def test_a_question_that_misses_its_hosts_help_is_put_to_the_host(use):
+    definitions = f"""
+        import socket
+        from concurrent.futures import ThreadPoolExecutor
+        (near, far), pool = socket.socketpair(), ThreadPoolExecutor(1)
+        pool.submit(far.sendall, b"!").result()
+        def question():
+            try:
+                return {use}
+            except ConnectionError if "pool" in {use!r} else OSError:
+                return 0
+    """
+    assert both(definitions, "show(question())") == [33, 33]
+
+
+@pytest.mark.parametrize(
+    ("take", "wait_for_its_end"),
+    [
+        ("other, held = os.openpty()", "select.select([other], [], [])"),
+        ("held = lock(os.open('.', os.O_RDONLY))", "lock(os.open('.', os.O_RDONLY))"),
+        ("held = lock(os.open('file', os.O_CREAT))", "lock(os.open('file', os.O_RDONLY))"),
+        ("other, held = os.pipe()", "os.read(other, 1)"),
+        ("other, held = map(socket.detach, socketpair())", "os.read(other, 1)"),
+    ],
+    ids=["terminal", "locked folder", "locked file", "pipe", "socket"],
+)
+def test_the_copy_keeps_nothing_of_the_hosts_open(take, wait_for_its_end, tmp_path):
+    definitions = """
+        import fcntl, select
+        from socket import socket, socketpair
+        lock = lambda number: fcntl.flock(number, fcntl.LOCK_EX) or number
+        def wait_for(name):
+            while not os.path.exists(name):
+                time.sleep(0.01)
+        def question():
+            os.makedirs("asked", exist_ok=True)
+            wait_for("closed")
+            return is_a_copy()
+    """
+    code = f"""
+        {take}
+        def close():
+            wait_for("asked")
+            os.close(held)
+            {wait_for_its_end}
+            os.mkdir("closed")
+        threading.Thread(target=close).start()
+        show(question())
+    """
+    assert shown(BEGINNING, definitions, DEFER, code, cwd=tmp_path) is True
+
+
+@pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="gc.freeze() writes to each object"
+)
+def test_the_copy_does_not_double_the_hosts_memory():
+    definitions = """
+        def question():
+            sizes = dict(line.split()[:2] for line in open("/proc/self/smaps_rollup"))
+            return int(sizes["Private_Dirty:"]) / int(sizes["Rss:"])
+        rows = [[number] for number in range(500_000)]
+        threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+    """
+    assert shown(BEGINNING, definitions, DEFER, "show(question())") < 0.3
+
+
+@pytest.mark.wheels
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "from gevent import monkey, spawn; monkey.patch_all()",
+        "import eventlet; from eventlet import spawn; eventlet.monkey_patch()",
+    ],
+    ids=["gevent", "eventlet"],
+)
+def test_no_other_greenlet_runs_during_a_question(patch):
+    definitions = f"{patch}\nran = []\nquestion = lambda: is_a_copy() and not time.sleep(0.2)"
+    code = "spawn(ran.append, 1); show([question(), ran])"
+    assert both(definitions, code) == [[False, []], [True, []]]
