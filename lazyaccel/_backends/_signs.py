@@ -24,9 +24,7 @@ def started(process: Process, evidence: str, in_use: Callable[[Process], object]
         parent = process.forked_from()
         if parent is not None and in_use(parent):
             return Sign("inherited", f"{evidence} That was so before this process was forked.")
-    except (
-        OSError
-    ) as error:  # The parent has gone, or is another user's. The start itself is certain.
+    except OSError as error:  # The parent has gone, or is another user's.
         swallow(error)
     return Sign("started", evidence)
 

@@ -28,7 +28,7 @@ class Backend:
     dist_backend: str = "gloo"
     #: Packages built for it, each with the module that proves so: `{"torch": "torch_acme"}`.
     packages: Mapping[str, str] = {}
-    #: With any of the next three, `signs` is called only once a library whose name begins so is
+    #: Given libraries or modules, `signs` is called only once a library whose name begins so is
     #: loaded, one of these modules is imported, or this variable gives the library another name.
     libraries: tuple[str, ...] = ()
     modules: tuple[str, ...] = ()

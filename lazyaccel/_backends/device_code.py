@@ -1,21 +1,17 @@
-"""Finds an installed package's libraries, and reads which devices they hold code for.
-
-A library may be a stranger's and may be damaged, so reading one takes bounded time and memory.
-"""
+"""Finds an installed package's libraries, and reads which devices they hold code for."""
 
 import os
 import stat
 import struct
 import sys
-from _collections_abc import Callable, Iterator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from io import RawIOBase
 from itertools import islice
 
 from .._host import files, hints, is_shortage, packages, swallow
 from .._host.cache import cached
 from .._records import Record
+from .binary import LARGEST_READ, Binary, DamagedError, Tables
 from .catalogue import ADDED, CATALOGUE
 
 _FATBIN, _BUNDLE, _COMPRESSED = b"\x50\xed\x55\xba", b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"
@@ -31,14 +27,8 @@ _CUDART_MESSAGE = b"CUDA driver version is insufficient for CUDA runtime version
 _CUDART_CALLS = {b"cuCtxGetDevice_v2": "13", b"cuLibraryLoadData": "12", b"cuMemAllocAsync": "11"}
 # Not the bundle's own magic, which SYCL has too.
 _MARKS = {"cuda": (b"libcuda", _FATBIN), "rocm": (b"amdhip64", b"amdhsa"), "xpu": (b"libsycl",)}
-BACKENDS = tuple(_MARKS)
 
 Unit = tuple[set[str], int]  # the architectures of one source file, and where the next begins
-
-_MOST_READS, _MOST_BYTES = 200_000, 256 << 20  # for one library: far more than any real one needs
-_LARGEST_READ = 8 << 20
-_NO_BITS, _DYNAMIC = 8, 6  # SHT_NOBITS and SHT_DYNAMIC
-_NEEDED, _SONAME = 1, 14  # DT_NEEDED and DT_SONAME
 
 # A wheel may bundle the vendor's libraries, whose code says nothing of the wheel's own.
 _VENDORS_OWN = (
@@ -81,7 +71,7 @@ def code_in(
             "archs": sorted(archs, key=_order) if is_whole and all(lists) else None,
         }
     if not code and any(each.is_closed for each in libraries):
-        return {backend: {"toolkit": None, "archs": None} for backend in BACKENDS}
+        return {backend: {"toolkit": None, "archs": None} for backend in _MARKS}
     return code
 
 
@@ -192,92 +182,6 @@ def _lines(path: str) -> list[str]:
     return [line for line in lines if "\0" not in line]  # No path can hold one.
 
 
-# The tables of an ELF or PE file
-
-
-class DamagedError(ValueError):
-    """A library's tables contradict themselves, or point outside it."""
-
-
-class Tables(Record):
-    """Each section's name and place in the file. Only an ELF library has the other fields."""
-
-    sections: list[tuple[bytes, range]]
-    needed: tuple[bytes, ...] = ()
-    soname: bytes = b""
-
-    def places(self, start: str) -> list[range]:
-        return [place for name, place in self.sections if name.startswith(start.encode())]
-
-
-class Binary:
-    """An open library. Whatever it holds, reading it takes bounded time and memory."""
-
-    def __init__(self, file: RawIOBase) -> None:
-        self._file = file
-        self.size = os.fstat(file.fileno()).st_size
-        self._reads, self._bytes = _MOST_READS, _MOST_BYTES
-
-    def read(self, offset: int, size: int) -> bytes:
-        self._reads, self._bytes = self._reads - 1, self._bytes - size
-        if offset + size > self.size or size > _LARGEST_READ or min(self._reads, self._bytes) < 0:
-            raise DamagedError
-        self._file.seek(offset)
-        data = self._file.read(size) or b""
-        if len(data) < size:
-            raise DamagedError
-        return data
-
-    def unpack(self, layout: str, offset: int) -> "tuple[hints.Any, ...]":
-        return struct.unpack(layout, self.read(offset, struct.calcsize(layout)))
-
-    def tables(self) -> Tables:
-        start = self.read(0, 6)
-        if start == b"\x7fELF\x02\x01":  # No toolkit serves a 32-bit or big-endian host.
-            return self._elf()
-        return Tables(self._pe() if start.startswith(b"MZ") else [])
-
-    def _elf(self) -> Tables:
-        # Source: refspecs.linuxfoundation.org/elf/gabi4+/ch4.sheader.html
-        start, count, names_at = self.unpack("<Q12xHH", 40)
-        headers = list(struct.iter_unpack("<II16xQQI20x", self.read(start, 64 * count)))
-
-        def text(section: int, offset: int) -> bytes:
-            if section >= count or offset >= headers[section][3]:
-                raise DamagedError
-            _, _, at, size, _ = headers[section]
-            return self.read(at + offset, min(size - offset, 64)).partition(b"\0")[0]
-
-        if names_at >= count:
-            raise DamagedError
-        sections, needed, soname = [], [], b""
-        for name, kind, at, size, link in headers:
-            sections.append(
-                (text(names_at, name), range(at, at if kind == _NO_BITS else at + size))
-            )
-            if kind == _DYNAMIC:
-                for tag, value in struct.iter_unpack(
-                    "<QQ", self.read(at, min(size // 16, 256) * 16)
-                ):
-                    if tag == _NEEDED:
-                        needed.append(text(link, value))
-                    elif tag == _SONAME:
-                        soname = text(link, value)
-        return Tables(sections, tuple(needed), soname)
-
-    def _pe(self) -> list[tuple[bytes, range]]:
-        # Source: learn.microsoft.com/windows/win32/debug/pe-format
-        (start,) = self.unpack("<I", 60)
-        signature, count, optional = self.unpack("<4s2xH12xH", start)
-        if signature != b"PE\0\0":
-            raise DamagedError
-        table = self.read(start + 24 + optional, 40 * count)
-        return [
-            (name.rstrip(b"\0"), range(at, at + min(used, stored)))
-            for name, used, stored, at in struct.iter_unpack("<8sI4xII16x", table)
-        ]
-
-
 # The device code in one library
 
 
@@ -324,11 +228,11 @@ def _archs(binary: Binary, place: range, layout: str | None, most: int | None) -
 
 def _static_cudart(binary: Binary, tables: Tables) -> str | None:
     """The major version of a runtime that is linked in, as nvcc does by default."""
-    found, step = set(), _LARGEST_READ - len(_CUDART_MESSAGE)
+    found, step = set(), LARGEST_READ - len(_CUDART_MESSAGE)
     with suppress(DamagedError):  # The constants are too large, which casts no doubt on the code.
         for place in tables.places(".rodata"):
             for at in place[::step]:
-                data = binary.read(at, min(_LARGEST_READ, place.stop - at))
+                data = binary.read(at, min(LARGEST_READ, place.stop - at))
                 found |= {text for text in (_CUDART_MESSAGE, *_CUDART_CALLS) if text in data}
         if _CUDART_MESSAGE in found:
             return next((major for call, major in _CUDART_CALLS.items() if call in found), None)

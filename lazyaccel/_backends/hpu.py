@@ -2,6 +2,7 @@
 
 import os
 
+from .._errors import LazyAccelError
 from .._host import files, pci
 from .._host.process import Process
 from .._records import Device, Inventory, Sign
@@ -57,8 +58,6 @@ class Hpu(Backend):
     def restrict(self, devices: tuple[Device, ...]) -> dict[str, str]:
         ids = [device.mask_id for device in devices]
         if None in ids:
-            from .._errors import LazyAccelError
-
             raise LazyAccelError("a Gaudi is chosen by its module id, and the driver gives none")
         variables = {_MODULES: ",".join(map(str, ids))}
         # The bridge would otherwise take the parent's card, or this rank's entry in a list of one.
@@ -67,9 +66,8 @@ class Hpu(Backend):
         return variables
 
     def signs(self, process: Process) -> Sign | None:
-        return _signs.holding(
-            process, CATALOGUE["hpu"].libraries, _open_device
-        ) or _signs.initialized(process, "habana_frameworks.torch.hpu")
+        holding = _signs.holding(process, CATALOGUE["hpu"].libraries, _open_device)
+        return holding or _signs.initialized(process, "habana_frameworks.torch.hpu")
 
 
 def _nodes() -> dict[str, str]:

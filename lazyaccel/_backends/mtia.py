@@ -23,9 +23,8 @@ class Mtia(Backend):
         return Inventory("absent", "the MTIA runtime is not installed")
 
     def signs(self, process: Process) -> Sign | None:
-        return _signs.bad_fork(process, "torch._C", "_mtia_isInBadFork") or _signs.initialized(
-            process, "torch.mtia"
-        )
+        inherited = _signs.bad_fork(process, "torch._C", "_mtia_isInBadFork")
+        return inherited or _signs.initialized(process, "torch.mtia")
 
 
 _NO_DEVICE = Inventory("absent", "torch has started MTIA, and counts no device")

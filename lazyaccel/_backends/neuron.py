@@ -2,6 +2,7 @@
 
 import os
 
+from .._errors import LazyAccelError
 from .._host import files, packages, pci
 from .._host.process import Process
 from .._records import Device, Inventory, Sign
@@ -52,10 +53,8 @@ class Neuron(Backend):
 
     @property
     def device_type(self) -> str:  # type: ignore[override]
-        is_native = packages.is_installed("torch_neuronx") and not packages.is_installed(
-            "torch_xla"
-        )
-        return "neuron" if is_native else "xla"
+        has = packages.is_installed
+        return "neuron" if has("torch_neuronx") and not has("torch_xla") else "xla"
 
     dist_backend = device_type
 
@@ -115,8 +114,6 @@ class Neuron(Backend):
             return {_HOW_MANY: str(len(devices))}  # The runtime then takes that many free cores.
         cores = sorted((mask.start if mask else 0) + (device.index or 0) for device in devices)
         if cores[-1] - cores[0] >= len(cores):
-            from .._errors import LazyAccelError
-
             raise LazyAccelError(f"a process's NeuronCores must be consecutive, unlike {cores}")
         return {_CORES: f"{cores[0]}-{cores[-1]}" if len(cores) > 1 else str(cores[0])}
 

@@ -26,7 +26,6 @@ _FIELD_TYPES = {
     **dict.fromkeys(("integrated", "confidential"), bool),
 }
 
-
 _loaded = UntilRefresh()  # what each plugin's import gave, by name
 
 
@@ -76,9 +75,9 @@ def _import(name: str) -> tuple[Backend, bool]:
     try:
         # No lock is held, for the plugin may ask lazyaccel things or wait for a thread that does.
         found = vars(import_module(module))
-        if "BACKEND" not in found and is_being_imported(module):
-            return Broken(name, f"{module} is still being imported"), False
         if "BACKEND" not in found:
+            if is_being_imported(module):
+                return Broken(name, f"{module} is still being imported"), False
             raise AttributeError("it defines no BACKEND")
         backend = Guarded(found["BACKEND"])
         if backend.name != name:
@@ -145,11 +144,7 @@ class Guarded(Backend):
         return dict(self._call("restrict", _variables_fault, devices))
 
     def free_memory(self, inventory: Inventory) -> tuple[int | None, ...]:
-        unknown = super().free_memory(inventory)
-        try:
-            free = self._call("free_memory", lambda _: None, inventory)
-        except PluginError:
-            return unknown
+        unknown, free = super().free_memory(inventory), self._optional("free_memory", inventory)
         fits = isinstance(free, tuple) and len(free) == len(unknown)
         return free if fits and all(isinstance(each, int | None) for each in free) else unknown
 
@@ -161,18 +156,18 @@ class Guarded(Backend):
         self.backend.start()
 
     def objection(self, inventory: Inventory, build: Build) -> str | None:
-        try:
-            return str(self._call("objection", lambda _: None, inventory, build) or "") or None
-        except PluginError:  # Not knowing is no objection.
-            return None
+        return str(self._optional("objection", inventory, build) or "") or None
 
     def tools(self) -> "hints.Any":
-        default = super().tools()
-        try:
-            tools = self._call("tools", lambda _: None)
-        except PluginError:  # Each tool then says what it lacks, and the other backends go on.
-            return default
+        default, tools = super().tools(), self._optional("tools")
         return tools if isinstance(tools, type(default)) else default
+
+    def _optional(self, method: str, *arguments: object) -> "hints.Any":
+        """What a method returns, or None if it fails. The caller can do without it."""
+        try:
+            return self._call(method, lambda _: None, *arguments)
+        except PluginError:
+            return None
 
     def _try_signs(self) -> None:
         """Faulty signs make every fork look unsafe, so the report has to show them."""

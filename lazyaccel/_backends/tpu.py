@@ -2,6 +2,7 @@
 
 import os
 
+from .._errors import LazyAccelError
 from .._host import files, packages, pci
 from .._host.process import Process
 from .._records import Device, Inventory, Sign
@@ -121,8 +122,6 @@ def _pick_by_path(found: Chips) -> Inventory:
 def _slice_of_its_own(chips: list[int]) -> dict[str, str]:
     """What lets a process use part of a host, beside others that do."""
     if len(chips) not in _BOUNDS:
-        from .._errors import LazyAccelError
-
         raise LazyAccelError(f"a process can use 1, 2, 4 or 8 TPU chips, not {len(chips)}")
     variables = {
         # libtpu takes any four chips for a whole host, and locks it (XLA's TryAcquireTpuLock).

@@ -207,7 +207,7 @@ class TestDamage:
 
     @pytest.mark.parametrize("filler", [bytes(1), fatbin()], ids=["zeros", "empty units"])
     def test_an_endless_section_is_given_up(self, kernels, monkeypatch, filler):
-        monkeypatch.setattr(device_code, "_MOST_READS", 1000)
+        monkeypatch.setattr("lazyaccel._backends.binary._MOST_READS", 1000)
         library = elf({".nv_fatbin": fatbin("sm_90") + filler * 100_000})
         assert kernels(library) == (Build("kernels", "cuda"),)
 

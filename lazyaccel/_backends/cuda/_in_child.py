@@ -49,17 +49,14 @@ def ask_nvml() -> dict[str, Any]:
         }
     if has_opened_foreign(*_NODES):
         return {"error": _NOT_THIS_MACHINE}
-    gpus, handles, unreachable = [], [], []
+    reached, unreachable = [], []
     for index in range(count):
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            gpus.append({**_describe_gpu(pynvml, handle), "index": index})
-            handles.append(handle)
+            reached.append(({**_describe_gpu(pynvml, handle), "index": index}, handle))
         except nvml_error as error:
             unreachable.append(NO_PERMISSION if error.value == _DENIED else str(error))
-    linked = [(gpu["pci_address"], handle) for gpu, handle in zip(gpus, handles, strict=True)]
-    for gpu, handle in zip(gpus, handles, strict=True):
-        gpu["peers"] = _optional(_peers, pynvml, handle, linked)
+    gpus = [{**gpu, "peers": _optional(_peers, pynvml, handle, reached)} for gpu, handle in reached]
     version = _optional(lambda: pynvml.nvmlSystemGetDriverVersion())
     return {"driver_version": version, "gpus": gpus, "unreachable": unreachable}
 
@@ -134,14 +131,15 @@ def _describe_gpu(nvml: Any, gpu: Any) -> dict[str, Any]:
     }
 
 
-def _peers(nvml: Any, gpu: Any, everyone: list[tuple[str | None, Any]]) -> list[str]:
+def _peers(nvml: Any, gpu: Any, everyone: list[tuple[dict[str, Any], Any]]) -> list[str]:
     def is_linked(other: Any) -> bool:
         try:
             return not nvml.nvmlDeviceGetP2PStatus(gpu, other, nvml.NVML_P2P_CAPS_INDEX_NVLINK)
         except nvml.NVMLError_NotSupported:
             return False
 
-    return [at for at, other in everyone if at and other is not gpu and is_linked(other)]
+    linked = (each for each, other in everyone if other is not gpu and is_linked(other))
+    return [each["pci_address"] for each in linked if each["pci_address"]]
 
 
 def _fabric(nvml: Any, gpu: Any) -> Any:

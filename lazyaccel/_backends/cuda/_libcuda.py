@@ -10,15 +10,11 @@ import os
 import sys
 
 from ..._child import Answer, ask
-from ..._host import files
+from ..._host import files, hints
 from ..._host.cache import forget_answers, once
 from ..._records import Inventory, Record
 from . import _scan
 from ._scan import FIRST_BRANCH, major
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:  # Importing typing would slow every question to a child.
-    from typing import Any
 
 # Never plain libcuda.so, which is often the toolkit's stub.
 SONAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
@@ -140,7 +136,7 @@ def _numbers(version: str) -> list[int]:
 # What follows runs only in a disposable child.
 
 
-def _load() -> Any:
+def _load() -> hints.Any:
     import ctypes
 
     loaded = os.environ.get(_LOADED_VARIABLE, "")
@@ -152,7 +148,7 @@ def start() -> int:
     return int(_load().cuInit(0))
 
 
-def examine() -> dict[str, Any]:
+def examine() -> dict[str, hints.Any]:
     """The fields of a Libcuda."""
     import ctypes
 

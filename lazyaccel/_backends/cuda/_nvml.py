@@ -6,25 +6,11 @@ import os
 import time
 
 from ..._child import Answer, ask
-from ..._host import files, pci
+from ..._host import files, hints, pci
 from ..._host.cache import once
 from ..._records import Device, Inventory
-from ._scan import (
-    NO_PERMISSION,
-    PROC,
-    Gpu,
-    Gpus,
-    Instance,
-    architecture,
-    available,
-    parse_fields,
-    system_memory,
-    woken,
-)
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:  # Importing typing would slow every question to a child.
-    from typing import Any
+from . import _scan
+from ._scan import Gpu, Gpus, Instance, available
 
 ANSWER = "lazyaccel._backends.cuda._in_child:ask_nvml"  # a key in snapshots, not a module
 # The cores in one SM, where they are not 128. Source: helper_cuda.h in NVIDIA/cuda-samples.
@@ -44,12 +30,12 @@ def resolve_doubt(found: Gpus) -> Inventory:
     if found.doubt == "no-files":
         return _scan_without_files()
     if found.doubt == "mig":
-        asked = _scan(version, "the GPUs are in MIG mode")
+        asked = _listed(version, "the GPUs are in MIG mode")
         if asked.state in ("available", "denied"):
             return asked
         gpus = [gpu.replace(instances=_instances_in_files(gpu)) for gpu in found.gpus]
         return available(gpus, version, f"counted from files, since {asked.reason}")
-    asked = _scan(version, "the GPUs' device nodes do not exist yet")
+    asked = _listed(version, "the GPUs' device nodes do not exist yet")
     if not found.gpus and (answer().value or {}).get("library_missing"):
         # containerd and enroot leave no mark, but a host has the library with its driver.
         reason = "the host has NVIDIA GPUs, but this container has neither their nodes nor NVML"
@@ -61,7 +47,7 @@ def detailed(found: Inventory) -> Inventory:
     """The GPUs with all that the files and NVML know of them, less those that it disowns."""
     if not isinstance(found, Gpus) or not found.devices or found.is_detailed:
         return found
-    listed = [woken(gpu) for gpu in found.gpus]
+    listed = [_scan.woken(gpu) for gpu in found.gpus]
     matches = _matches(listed)
     dead = _dead(listed, matches)
     pairs = [pair for pair in zip(listed, matches, strict=True) if pair[0] not in dead]
@@ -87,12 +73,12 @@ def free_memory(found: Inventory) -> tuple[int | None, ...]:
     parts = (each for gpu in gpus for each in (gpu, *(gpu["instances"] or ())))
     free = {each["uuid"]: each.get("free") for each in parts if each["uuid"]}
     return tuple(
-        system_memory("MemAvailable") if device.integrated else free.get(device.uuid)
+        _scan.system_memory("MemAvailable") if device.integrated else free.get(device.uuid)
         for device in devices
     )
 
 
-def _scan(version: str | None, why: str) -> Inventory:
+def _listed(version: str | None, why: str) -> Inventory:
     """The GPUs according to NVML. `why` says what the files could not settle."""
     said = answer()
     if said.failure:
@@ -105,7 +91,9 @@ def _scan(version: str | None, why: str) -> Inventory:
         return available(gpus, version)
     if errors := said.value["unreachable"]:
         reason = f"NVML cannot reach any GPU: {errors[0]}"
-        return Inventory("denied" if errors[0] == NO_PERMISSION else "broken", reason, (), version)
+        return Inventory(
+            "denied" if errors[0] == _scan.NO_PERMISSION else "broken", reason, (), version
+        )
     return Inventory("absent", "NVML finds no GPU", (), version)
 
 
@@ -117,11 +105,11 @@ def _scan_without_files() -> Inventory:
             return absent
     elif (answer().value or {}).get("library_missing"):
         return absent
-    return _scan(None, "no file lists the GPUs here")
+    return _listed(None, "no file lists the GPUs here")
 
 
 def _instances_in_files(gpu: Gpu) -> tuple[Instance, ...] | None:
-    folder = f"{PROC}/capabilities/gpu{gpu.minor}/mig"
+    folder = f"{_scan.PROC}/capabilities/gpu{gpu.minor}/mig"
     gpu_instances = files.numbered(folder, "gi")
     if not gpu_instances:
         return None
@@ -134,7 +122,9 @@ def _instances_in_files(gpu: Gpu) -> tuple[Instance, ...] | None:
 
 
 def _is_granted(capability: str) -> bool:
-    minor = files.number(parse_fields(files.read(capability) or "").get("DeviceFileMinor", ""))
+    minor = files.number(
+        _scan.parse_fields(files.read(capability) or "").get("DeviceFileMinor", "")
+    )
     # These nodes are read-only, so can_use() would refuse them all.
     return files.exists(f"/dev/nvidia-caps/nvidia-cap{minor}")
 
@@ -204,13 +194,13 @@ def _bus_order(gpu: Gpu) -> tuple[int, str]:
     return pci.bus_order(gpu.device.pci_address or "")
 
 
-def _as_gpu(entry: dict[str, Any]) -> Gpu:
+def _as_gpu(entry: dict[str, hints.Any]) -> Gpu:
     major, minor = entry["capability"] or (0, 0)
     number = major * 10 + minor
-    device = Device("cuda", pci_address=entry["pci_address"], **architecture(number))
+    device = Device("cuda", pci_address=entry["pci_address"], **_scan.architecture(number))
     device = device.replace(pci_id=entry.get("pci_id"), confidential=entry.get("confidential"))
 
-    def named(source: dict[str, Any], units: int | None, peers: list[str] | None) -> Device:
+    def named(source: dict[str, hints.Any], units: int | None, peers: list[str] | None) -> Device:
         fields = {field: source.get(field) for field in ("name", "uuid", "memory", "fabric")}
         linked = None if peers is None else tuple(sorted(peers, key=pci.bus_order))
         return device.replace(**fields, compute_units=units, peers=linked)

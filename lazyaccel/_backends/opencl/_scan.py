@@ -37,8 +37,7 @@ def scan(*settings: str | None) -> Inventory:
     if answer.failure:
         return Inventory("broken", f"the OpenCL child {answer.failure}")
     if not answer.value["devices"]:
-        errors = answer.value["errors"]
-        if errors:
+        if errors := answer.value["errors"]:
             return Inventory("broken", f"OpenCL cannot list its devices: {errors[0]}")
         return Inventory("absent", f"no OpenCL driver offers a device (installed: {named})")
     devices = tuple(Device("opencl", **fields) for fields in answer.value["devices"])

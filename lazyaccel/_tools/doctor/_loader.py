@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 
-from ..._backends.device_code import Binary, DamagedError, Tables
+from ..._backends.binary import Binary, DamagedError, Tables
 from ..._child import describe_exit, timeout
 from ..._host import debug, swallow
 from ..._records import Record

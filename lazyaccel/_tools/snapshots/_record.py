@@ -11,7 +11,6 @@ from ..._backends import builds, registry
 from ..._errors import LazyAccelError
 from ..._host import files
 from ..._host.cache import clear_cache
-from ..._host.files import root
 from ..extensions import installed_extensions
 from . import _format
 from ._anonymize import anonymize
@@ -68,7 +67,7 @@ def _ask_everything() -> None:
 @contextmanager
 def recording() -> Iterator["Recorder"]:
     """Note all that detection learns inside the block. It starts with nothing cached."""
-    top, source = root(), files.machine()
+    top, source = files.root(), files.machine()
     recorder = files.machines[top] = Recorder(source)
     clear_cache()
     try:

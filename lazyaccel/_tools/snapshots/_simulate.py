@@ -91,8 +91,8 @@ def simulated_environment(
     if snapshot is None:
         machine[LEFT_OPEN] = ["facts"] + ["builds", "modules", "packages"] * (built is None)
     with _root_holding(machine) as root:
-        variables = {**settable(machine["env"]), **env, ROOT_VARIABLE: root}
-        yield _instead_of_the_hosts(variables)
+        unset = dict.fromkeys(_masks_and_pins())
+        yield {**unset, **settable(machine["env"]), **env, ROOT_VARIABLE: root}
 
 
 def _machine(snapshot: Snapshot | None, counts: Counts) -> dict[str, Any]:
@@ -161,11 +161,13 @@ def _by_package(built: Built) -> dict[str, dict[str, Build]]:
     """Any spelling of `built` as {package: {backend: build}}."""
     wanted: dict[str, dict[str, Build]] = {}
     if isinstance(built, Mapping):
-        for package in built:
+        listed = []
+        for package, backends in built.items():
             if package not in (known := _detect.known_packages()):
                 raise ValueError(f"unknown package {package!r}: choose from {', '.join(known)}")
             wanted[package] = {}
-        listed = [Build(p, *pair) for p in built for pair in _with_versions(built[p]).items()]
+            versions = backends if isinstance(backends, Mapping) else {}
+            listed += [Build(package, name, versions.get(name)) for name in _listed(backends)]
     else:
         listed = [each if isinstance(each, Build) else _first_for(each) for each in _listed(built)]
     for build in listed:
@@ -177,10 +179,6 @@ def _listed(items: Iterable[Item]) -> Iterable[Item]:
     if isinstance(items, str | Build):
         raise ValueError(f"built takes lists of backends: write [{items!r}]")
     return items
-
-
-def _with_versions(backends: Iterable[str] | Mapping[str, str | None]) -> dict[str, str | None]:
-    return dict(backends) if isinstance(backends, Mapping) else dict.fromkeys(_listed(backends))
 
 
 def _first_for(backend: str) -> Build:
@@ -260,11 +258,6 @@ def _masks_and_pins() -> list[str]:
     except ModuleNotFoundError:  # A vendored copy without `_workers` pins nothing.
         return [*settable(os.environ)]
     return [*settable(os.environ), *pinned_variables()]
-
-
-def _instead_of_the_hosts(values: Mapping[str, str]) -> dict[str, str | None]:
-    """The changes that unset the host's masks and pinning, and set `values`."""
-    return {**dict.fromkeys(_masks_and_pins()), **values}
 
 
 @contextmanager
