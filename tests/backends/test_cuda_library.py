@@ -119,6 +119,13 @@ def test_a_library_whose_name_has_no_version(searching, tmp_path, library, kerne
     assert shown(ASK, VERDICTS) == verdicts
 
 
+def test_a_library_that_this_user_may_not_read(searching, tmp_path):
+    shutil.copy(gpu_model.LIBCUDA["535"] / "libcuda.so.1", tmp_path)
+    (tmp_path / "libcuda.so.1").chmod(0)
+    searching(tmp_path, libcuda="535")
+    assert shown(ASK, VERDICTS) == REFUSED
+
+
 def test_a_stub_that_is_loaded_wins_over_a_sound_search_path(searching, tmp_path):
     stub = native.library(tmp_path / "libcuda.so.1", STUB, "-Wl,-soname,libcuda.so.1")
     searching(gpu_model.LIBCUDA["595"], nvml=False)
@@ -158,16 +165,32 @@ def test_the_report_starts_no_runtime(on_gpu, install, monkeypatch):
 @needs.linux
 @pytest.mark.parametrize("mark", [None, "etc/NIXOS", "etc/ld.so.cache"])
 def test_what_a_machines_files_excuse(machine, install, mark):
-    """No libcuda is on this computer's search path, so any child would say no."""
     install(torch_for("sm_90"))
     machine.nvidia(1).write("usr/lib/os-release")
     machine.write("opt/driver/libcuda.so.580.65.06", "code" * 50_000)
     machine.link("opt/driver/libcuda.so.1", "libcuda.so.580.65.06")
     if mark:
         machine.write(mark, b"glibc-ld.so.cache1.1\xff\0/opt/driver/libcuda.so.1\0/lib/libc.so.6\0")
+    assert chosen_without_a_driver() == ("cuda" if mark else None)
+
+
+@needs.linux
+@pytest.mark.parametrize(
+    ("other", "chosen"), [("lib/locale", "cuda"), ("lib/x86_64-linux-gnu", None)]
+)
+def test_debians_loader_does_not_search_lib64(machine, install, other, chosen):
+    install(torch_for("sm_90"))
+    machine.nvidia(1).write(f"usr/{other}/any")
+    machine.write("usr/lib64/libcuda.so.580.65.06", "code" * 50_000)
+    machine.link("usr/lib64/libcuda.so.1", "libcuda.so.580.65.06")
+    assert chosen_without_a_driver() == chosen
+
+
+def chosen_without_a_driver():
+    """No libcuda is on this computer's search path, so any child would say no."""
     if "libcuda.so.1" in subprocess.getoutput("/sbin/ldconfig -p"):
         pytest.skip("needs a machine without an NVIDIA driver")
-    assert shown(ASK, "show(ask())") == ("cuda" if mark else None)
+    return shown(ASK, "show(ask())")
 
 
 @pytest.mark.slow

@@ -26,11 +26,12 @@ FIRST_BRANCH = {9: 384, 10: 410, 11: 450, 12: 525, 13: 580}
 NO_PERMISSION = "Insufficient Permissions"
 VENDOR, _CONTROL = 0x10DE, "/dev/nvidiactl"
 JETSON_NODES = ("/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvhost-gpu")
-_USUAL_FOLDERS = ("lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu", "lib64", "lib")  # in /usr
+# The loader searches the first of these that exists, and then /usr/lib.
+_SYSTEM_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/usr/lib64")
 # {"format":1,"CUDA version":"13.2","driver":[535,570,580,590,595],"device":[1,2,7]}
 _NOTE, _NOTE_WITHIN = b'{"format":1,"CUDA version":"', 48 << 10  # of the library's end
 _FIRST_BRANCH_WITH_NOTE = 575
-_SMALLEST_LIBRARY = 128 << 10  # The toolkit's stub is under 100 KB, and an image may hold a blank.
+_SMALLEST = 128 << 10  # The toolkit's stub is under 100 KB, and an image may hold a blank.
 _DATA_CENTRE = ("Tesla", *(f"NVIDIA {start}" for start in ("A", "B", "H", "L", "GB", "GH")))
 _JETSON_CHIPS = {"tegra210": 53, "tegra186": 62, "tegra194": 72, "tegra234": 87, "tegra264": 110}
 _INTEGRATED = (*_JETSON_CHIPS.values(), 101, 121)  # Thor's number before CUDA 13, and the GB10
@@ -330,7 +331,9 @@ def vouched_for(found: Inventory) -> list[str]:
 def _vouch(path: str, found: Inventory) -> str | None:
     release, branch = path.rpartition("/libcuda.so.")[2], major(found.driver_version)
     # A loaded library's file may be gone, since the driver was upgraded.
-    if files.exists_real(path) and os.stat(path).st_size < _SMALLEST_LIBRARY:
+    if files.exists_real(path) and (
+        os.stat(path).st_size < _SMALLEST or not os.access(path, os.R_OK)
+    ):
         return None
     if not branch or release in (found.driver_version, "1.1"):  # A Jetson's has no version.
         return ""
@@ -392,7 +395,8 @@ def _libraries() -> list[str]:
         return [first]
     cache = files.read_real(files.location("/etc/ld.so.cache"), 4 << 20) or ""
     listed = (text.rpartition("\0")[2] for text in cache.split("/libcuda.so.1\0")[:-1])
-    return [*held_in(listed)] or [*held_in(f"/usr/{name}" for name in _USUAL_FOLDERS)]
+    system = next(filter(files.exists, _SYSTEM_FOLDERS), "")
+    return [*held_in(listed)] or [*held_in((system, "/usr/lib"))]
 
 
 def _followed(path: str) -> str:
