@@ -7,7 +7,7 @@ from _collections_abc import Iterable, Iterator
 from ._backends import builds as _builds, registry
 from ._backends.catalogue import CATALOGUE
 from ._host import files, hints, packages, swallow
-from ._host.cache import cached_until_variables_change, clear_cache, watch_variables
+from ._host.cache import cached_until_variables_change, clear_cache, forget_answers, watch_variables
 from ._records import Build, Device, Inventory, Probe
 
 OVERRIDE_VARIABLE = "LAZYACCEL_BACKEND"
@@ -204,7 +204,7 @@ def devices(
     try:
         return tuple(map(placed, listed))
     except OSError as error:  # Descriptors have run out, which must not lose the devices.
-        swallow(error)
+        swallow(error, strict=True)
         return listed
 
 
@@ -229,7 +229,7 @@ def free_memory(backend: str | None = None) -> tuple[int | None, ...]:
     try:
         return registry.get(name).free_memory(found)
     except OSError as error:
-        swallow(error)
+        swallow(error, strict=True)
         return (None,) * len(found.visible)
 
 
@@ -388,7 +388,8 @@ class _Search:
         try:
             return self._objection(name, found)
         except OSError as error:  # Descriptors have run out, say.
-            swallow(error)
+            swallow(error, strict=True)
+            forget_answers()
             return f"unknown: the machine could not be read: {error}"
 
     def _objection(self, name: str, found: Inventory) -> str | None:
@@ -427,7 +428,8 @@ def _builders(name: str, among: tuple[str, ...]) -> Iterator[str]:
         try:
             was_built = _builds.is_built(name, package)
         except OSError as error:
-            swallow(error)
+            swallow(error, strict=True)
+            forget_answers()
             was_built = False
         if was_built:
             yield package

@@ -25,7 +25,7 @@ def started(process: Process, evidence: str, in_use: Callable[[Process], object]
         if parent is not None and in_use(parent):
             return Sign("inherited", f"{evidence} That was so before this process was forked.")
     except OSError as error:  # The parent has gone, or is another user's.
-        swallow(error)
+        swallow(error, strict=True)
     return Sign("started", evidence)
 
 

@@ -82,7 +82,7 @@ def read_all(paths: Iterable[str], most_units: int | None = None) -> dict[str, L
         try:
             status = os.stat(path)
         except OSError as error:
-            swallow(error)
+            swallow(error, strict=True)
             if isinstance(error, PermissionError) or is_shortage(error):
                 sizes[path] = 0
             continue
@@ -133,7 +133,7 @@ def _walk(folder: str) -> list[str]:
             elif entry.name not in _WITHOUT_LIBRARIES and not entry.name.startswith("."):
                 found += _walk(f"{folder}/{entry.name}")
     except OSError as error:
-        swallow(error)
+        swallow(error, strict=True)
         if is_shortage(error):
             raise
         if isinstance(error, PermissionError):
@@ -193,7 +193,7 @@ def read(path: str, most_units: int | None = None) -> Library:
     except DamagedError:
         return Library(dict.fromkeys(_marked(path)), {}, is_damaged=True)
     except OSError as error:
-        swallow(error)
+        swallow(error, strict=True)
         if is_shortage(error):
             raise
         return Library({}, {}, is_damaged=True, is_closed=True)
@@ -245,7 +245,7 @@ def _marked(path: str) -> list[str]:
         with open(path, "rb") as file:
             start = file.read(1 << 20)
     except OSError as error:
-        swallow(error)
+        swallow(error, strict=True)
         return []
     return [backend for backend, marks in _MARKS.items() if any(mark in start for mark in marks)]
 

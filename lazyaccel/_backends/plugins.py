@@ -11,7 +11,7 @@ from .._errors import LazyAccelError
 from .._host import PLUGINS, hints, is_shortage, packages, swallow
 from .._host.cache import UntilRefresh, forget_answers, watch_variables
 from .._host.forks import forking, is_being_imported
-from .._host.process import Process
+from .._host.process import Process, Unreadable
 from .._records import Build, Device, Inventory, Sign
 from .base import Backend
 from .catalogue import Vendor
@@ -108,7 +108,7 @@ class NotYetLoaded(Broken):
     """A plugin that cannot be loaded just now, through no fault of its own. It may have started."""
 
     def signs(self, process: Process) -> Sign | None:
-        raise OSError(self._reason)
+        raise Unreadable(self._reason)
 
 
 class Guarded(Backend):

@@ -107,7 +107,7 @@ def third_parties() -> tuple[str, ...]:
     try:
         plugins = _plugin_names()
     except OSError as error:
-        swallow(error)
+        swallow(error, strict=True)
         plugins = ()
     return tuple(dict.fromkeys((*_registered, *plugins, *_from_torch.entries())))
 
@@ -126,7 +126,7 @@ def learn() -> tuple[str, ...]:
                 if found := {each.name: each for each in unknown_backends((*backends(), CPU))}:
                     _from_torch.add(found)
     except OSError as error:
-        swallow(error)
+        swallow(error, strict=True)
     return tuple(_from_torch.entries())
 
 
@@ -169,7 +169,7 @@ def _inventory(name: str, details: bool, masked: bool) -> Inventory:
     except VariableError:  # It says nothing about the machine.
         raise
     except (OSError, *_BUGS) as error:
-        swallow(error)
+        swallow(error, strict=True)
         forget_answers()  # It may pass, so no answer that rests on it may be kept.
         if isinstance(error, OSError):
             return Inventory("unknown", f"the machine could not be read: {error}")

@@ -136,7 +136,7 @@ def _looks_forked(process: Process) -> bool:
     try:
         return process.forked_from() is not None and not _has_driver_thread(process)
     except OSError as error:  # Forked or not, the caller reports a certain hazard.
-        swallow(error)
+        swallow(error, strict=True)
         return False
 
 

@@ -354,7 +354,7 @@ def compatibility(path: str) -> tuple[str, list[int]]:
             file.seek(max(file.seek(0, os.SEEK_END) - _NOTE_WITHIN, 0))
             note = file.read().partition(_NOTE)[2].partition(b"\0")[0].decode(errors="replace")
     except OSError as error:
-        swallow(error)
+        swallow(error, strict=True)
         note = ""
     branches = map(files.number, note.partition('"driver":[')[2].partition("]")[0].split(","))
     return note.partition('"')[0], list(filter(None, branches))

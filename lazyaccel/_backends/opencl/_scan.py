@@ -89,7 +89,7 @@ def _is_folder(path: str) -> bool:
     try:
         return S_ISDIR(os.stat(path).st_mode)
     except (OSError, ValueError) as error:
-        swallow(error)
+        swallow(error, strict=True)
         return False
 
 
@@ -135,7 +135,7 @@ def _in_registry() -> list[str]:
                     count = winreg.QueryInfoKey(key)[1]
                     return dict(winreg.EnumValue(key, n)[:2] for n in range(count))
             except OSError as error:
-                swallow(error)
+                swallow(error, strict=True)
                 return {}
 
         vendors = values(r"SOFTWARE\Khronos\OpenCL\Vendors")

@@ -254,7 +254,7 @@ def settable_names() -> list[str]:
 def _masks_and_pins() -> list[str]:
     """The variables of this process that belong to its machine."""
     try:
-        from ..._workers.launch import pinned_variables
+        from ..._workers.marks import pinned_variables
     except ModuleNotFoundError:  # A vendored copy without `_workers` pins nothing.
         return [*settable(os.environ)]
     return [*settable(os.environ), *pinned_variables()]
