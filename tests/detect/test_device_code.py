@@ -235,10 +235,10 @@ class TestDamage:
     def test_no_truncation_gives_a_shorter_list(self, tmp_path, whole):
         path = tmp_path / "library.so"
         path.write_bytes(whole)
-        right = device_code.code_in([path])
+        right = device_code.code_in([str(path)])
         for size in range(0, len(whole), 3):
             path.write_bytes(whole[:size])
-            for backend, code in device_code.code_in([path]).items():
+            for backend, code in device_code.code_in([str(path)]).items():
                 assert code["archs"] in (None, right[backend]["archs"])
 
     @pytest.mark.slow
@@ -320,17 +320,21 @@ class TestRealBinaries:
             """
         )
         library = f"{packages.folders('torch')[0]}/lib/libtorch_cuda.so"
-        assert ours == theirs == device_code.code_in([library], 16)["cuda"]["archs"]
+        assert ours == theirs == device_code.code_in([str(library)], 16)["cuda"]["archs"]
 
     def test_the_rules_agree_with_torchs(self):
         differences = shown(
             """
             import torch
             from lazyaccel._backends.cuda import runs
-            table = torch.cuda.DEVICE_REQUIREMENT
+            tables = {  # Between them, torch warns on an Orin of code that runs.
+                "12.8": (50, torch.cuda.DEVICE_REQUIREMENT),
+                "13.2": (75, torch.cuda.DEVICE_REQUIREMENT_POST_JETSON_SBSA_UNIFICATION),
+            }
             show([
-                (code, gpu) for code in table for gpu in table
-                if runs(f"sm_{code}", divmod(gpu, 10), "13.0") != (gpu in table[code])
+                (toolkit, code, gpu) for toolkit, (oldest, table) in tables.items()
+                for code in table for gpu in table if code >= oldest
+                if runs(f"sm_{code}", divmod(gpu, 10), toolkit) != (gpu in table[code])
             ])
             """
         )

@@ -19,6 +19,7 @@ import ctypes
 import os
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import zlib
@@ -129,6 +130,8 @@ def _add_card(number, vendor, device, pci_class, driver):
     _write(f"{folder}/vendor", f"{vendor:#06x}\n")
     _write(f"{folder}/device", f"{device:#06x}\n")
     _write(f"{folder}/class", f"{pci_class:#08x}\n")
+    header = struct.pack("<HH4xI", vendor, device, pci_class << 8)  # nvidia-smi 550 reads it.
+    Path(f"{folder}/config").write_bytes(header.ljust(256, b"\0"))
     _write(f"{folder}/numa_node", "-1\n")
     _write(f"{folder}/power/runtime_status", "active\n")
     os.symlink(f"../../drivers/{driver}", f"{folder}/driver")
