@@ -101,7 +101,7 @@ class Child:
                 ours.pop_all()
                 _running.add(self)
         except Exception as error:  # An audit hook or a patched Popen may refuse with any error.
-            swallow(error)
+            swallow(error, strict=True)
             raise ChildError(f"could not start: {error}") from error
         debug(f"child {self.pid} has started, to run {target}{list(arguments) or ''}")
 

@@ -112,7 +112,7 @@ class Tracker:
             return read_signs(name, process)
         # AttributeError is ctypes's word for a library that lacks a function.
         except (OSError, ImportError, AttributeError, LazyAccelError) as error:
-            swallow(error)
+            swallow(error, strict=True)
             evidence = f"Its signs could not be read ({type(error).__name__}: {error})."
             return _Unread("uncertain", evidence)
 

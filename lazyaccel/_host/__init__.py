@@ -12,6 +12,8 @@ from _collections_abc import Callable
 PACKAGE = __name__.rpartition(".")[0]
 PLUGINS = "lazyaccel_plugins"
 _SHORTAGES = (12, 23, 24)  # ENOMEM, ENFILE and EMFILE, on every platform
+_TIME_LIMITS = (TimeoutError, InterruptedError, SystemExit)
+_PLAIN = (Exception, OSError, ValueError)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -52,12 +54,15 @@ def swallow(error: BaseException, *, strict: bool = False) -> None:
     """Call this first in each broad `except` that carries on. It raises the host's errors again.
 
     A signal handler can raise at any line, as Celery's time limit does. A narrow `except` lets that
-    pass, but OSError includes TimeoutError, and a plugin or a callback may fail in any way. With
-    `strict`, only a system call should have failed, so any other error counts as a handler's.
+    pass, but OSError includes TimeoutError, and a plugin or a callback may fail in any way. Pass
+    `strict` where nothing raises a plain Exception or ValueError, or an OSError without an errno.
     """
-    if not (isinstance(error, OSError) and error.errno) and not is_ours(type(error).__module__):
-        is_usual = strict or isinstance(error, TimeoutError | SystemExit)
-        if any(is_usual or _knows(module, type(error)) for module in _handlers_modules()):
+    kind = type(error)
+    if not (isinstance(error, OSError) and error.errno) and not is_ours(kind.__module__):
+        if strict and issubclass(kind, TimeoutError):  # Its handler may have removed itself.
+            raise error
+        is_usual = issubclass(kind, _TIME_LIMITS) or (strict and kind in _PLAIN)
+        if any(is_usual or _knows(module, kind) for module in _handlers_modules()):
             raise error
     for callback in on_shortage if is_shortage(error) else ():
         callback()

@@ -116,7 +116,7 @@ def _find(name: str) -> "hints.ModuleSpec | None":
             forget_answers()
             raise
         except Exception as error:  # a blocker, which would stop the import too
-            swallow(error, strict=not isinstance(error, ImportError))
+            swallow(error, strict=True)
             return None
         if spec is not None:
             return spec

@@ -2,5 +2,6 @@
 
 from PyInstaller.utils.hooks import collect_submodules
 
-hiddenimports = collect_submodules("lazyaccel", lambda name: "_pyinstaller" not in name)
-excludedimports = ["cloudpickle", "cuda", "pyopencl", "pytest", "torch", "typing_extensions"]
+_ours = collect_submodules("lazyaccel", lambda name: "_pyinstaller" not in name)
+hiddenimports = [*_ours, "cloudpickle"]
+excludedimports = ["cuda", "pyopencl", "pytest", "torch", "typing_extensions"]

@@ -74,6 +74,20 @@ def test_a_plugins_own_error_makes_it_broken(handler, errors):
     assert shown(PROBE, code) == ["broken"] * 3
 
 
+def test_a_sandboxs_refusal_is_not_taken_for_a_handlers_error(machine):
+    machine.write("dev/dxg")  # Only a child can tell.
+    code = """
+        def refuse(event, arguments):
+            if event == "subprocess.Popen":
+                raise RuntimeError("no processes here")
+            if event == "open" and "/proc/driver" in str(arguments[0]):
+                raise PermissionError("no drivers here")
+        sys.addaudithook(refuse), signal.signal(signal.SIGUSR1, Handler())
+        show(lazyaccel.probe("cuda").reason)
+    """
+    assert "no processes here" in shown(PROBE, code)
+
+
 def test_an_import_blocker_may_look_at_its_caller():
     code = """
         import lazyaccel

@@ -15,7 +15,7 @@ pytestmark = [needs.linux, pytest.mark.slow]
 SETUP = f"""
 sys.path.append({str(TESTS / "programs")!r})
 import lazyaccel
-from signals import at_each_line
+from signals import DISTINCT, KINDS, at_each_line
 """
 PLUGIN = """
 import lazyaccel
@@ -27,17 +27,17 @@ BACKEND = Acme()
 """
 
 
-def check(action, *, cold=False, every=1, at_least=100, before="", **options):
+def check(action, *, cold=False, every=1, at_least=100, before="", kinds="KINDS", **options):
     step = 1 if os.environ.get("LAZYACCEL_TEST_FUZZ") else every
     prepare = "lazyaccel.refresh" if cold else "int"
-    code = f"show(at_each_line(lambda: {action}, {prepare}, {step}))"
+    code = f"show(at_each_line(lambda: {action}, {prepare}, {step}, {kinds}))"
     tried, faults = shown(SETUP, before, code, timeout=1200, **options)
     assert faults == []
     assert tried >= at_least
 
 
 def test_the_check_notices_a_swallowed_error():
-    _, faults = shown(SETUP, "show(at_each_line(lambda: os.path.exists('/')))")
+    _, faults = shown(SETUP, "show(at_each_line(lambda: os.path.exists('/'), kinds=[OSError]))")
     assert any("swallowed at" in each and "genericpath" in each for each in faults)
 
 
@@ -51,7 +51,8 @@ def test_queries(machine, install, cold):
 
 def test_a_machine_without_gpus_and_a_plugin(machine, install):
     install({"lazyaccel_plugins/acme.py": PLUGIN})
-    check("[lazyaccel.probe(name) for name in ('acme', 'cuda', 'rocm')]", cold=True, every=3)
+    action = "[lazyaccel.probe(name) for name in ('acme', 'cuda', 'rocm')]"
+    check(action, cold=True, every=3, kinds="DISTINCT")
 
 
 def test_reading_a_packages_device_code(install):
