@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import TextIO
 
-from .._records import Record
 from .._words import plain
 
 Command = Callable[[argparse.Namespace], int]
@@ -40,7 +39,7 @@ def complain(text: str) -> None:
 
 
 def say_json(value: object) -> None:
-    print(json.dumps(value, indent=2, default=_fields))
+    print(json.dumps(value, indent=2, default=vars))
 
 
 def paragraph(text: str, indent: str = "") -> str:
@@ -89,9 +88,3 @@ def _wrap(text: str, width: int, break_long_words: bool = True) -> list[str]:
             text = text.replace(command, command.replace(" ", "\0"))
     lines = textwrap.wrap(text, width, break_long_words=break_long_words, break_on_hyphens=False)
     return [line.replace("\0", " ") for line in lines]
-
-
-def _fields(value: object) -> dict[str, object]:
-    if not isinstance(value, Record):
-        raise TypeError(f"cannot print a {type(value).__name__} as JSON")
-    return vars(value)

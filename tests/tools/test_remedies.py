@@ -9,6 +9,7 @@ import time
 import pytest
 
 from support.running import cli, program, run
+from support.watching import SMALL_TORCH
 
 pytestmark = pytest.mark.slow
 
@@ -89,6 +90,15 @@ def test_the_policy_and_trace_give_the_workers_advice(tmp_path):
     assert f"\n{fork['advice']}\n" in done.stderr
 
 
+def test_a_parent_that_only_asks_is_told_that_run_is_enough(tmp_path, install):
+    install(SMALL_TORCH)
+    source = POOL.format(module="multiprocessing", context="multiprocessing.get_context('fork')")
+    (main := tmp_path / "main.py").write_text(f"import torch; torch.cuda.is_available(){source}")
+    assert job_of(run(main, env={"IDLE": 1})).endswith("with `lazyaccel run` is enough.")
+    assert job_of(cli("run", main, env={"IDLE": 1})) == "works"
+    assert "is enough" not in job_of(cli("run", main))
+
+
 GUNICORN_SETTINGS = """
 import os, threading
 def post_worker_init(worker):
@@ -146,7 +156,7 @@ rq.cli.main()
 
 
 @pytest.mark.wheels
-def test_rq_spawns_its_workers(tmp_path):
+def test_rq_takes_another_worker_class(tmp_path):
     if not shutil.which("redis-server"):
         pytest.skip("needs redis-server")
     url = "unix:///proc/self/cwd/redis.sock"  # A socket's path must be short.
@@ -157,7 +167,8 @@ def test_rq_spawns_its_workers(tmp_path):
                 time.sleep(0.01)
             server = ["run", "-c", RQ, "worker", "--url", url, "--burst"]
             advice = told_at_boot(cli(*server))
-            assert job_of(cli(*server, *option_in(advice))) == "works"
+            simple, spawning = (cli(*server, *each.split()) for each in advice.split("`")[1::2])
+            assert (job_of(simple), job_of(spawning)) == ("works", "works")
         finally:
             redis.kill()
 

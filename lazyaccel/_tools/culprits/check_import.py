@@ -69,7 +69,7 @@ def check_import(
     # This shows whether defer() is the cure. It also finds the lines after the first, which never
     # reach the driver because a framework asks it only once.
     trial = first if defer else attempt(given)
-    lines = first.starting_lines if defer else first.lines + trial.lines
+    lines = first.starting if defer else first.starting + trial.starting + trial.asking
     cure = _questions_that_cure(trial, given, attempt)
     starts = tuple(_with_trial(each, trial, lines, cure) for each in check.starts)
     return check.replace(starts=starts)
@@ -110,7 +110,7 @@ def _with_trial(
     instead = None if others or found.refusals else to_edit.replacement
     on_defer = _on_defer(found, questions)
     advice = cures.advise(to_edit.culprit.path, instead, on_defer, is_cure=bool(cured or questions))
-    if left and others and trial.lines != trial.starting_lines:
+    if left and others and trial.asking:
         advice += " If you move it, use `lazyaccel run` too, for the lines that only ask."
     return start.replace(
         advice=advice, other_lines=tuple(others), cured_by_defer=cured, questions=questions
@@ -157,10 +157,10 @@ class _Attempt:
         mask: dict[str, str],
         gpus: int = 1,
     ) -> None:
-        #: Each line that started a runtime or, but for defer(), would have; with its backend.
-        self.lines: list[tuple[str, Line]] = []
-        #: Those that did start one.
-        self.starting_lines: list[tuple[str, Line]] = []
+        #: Each line that started a runtime, with its backend.
+        self.starting: list[tuple[str, Line]] = []
+        #: Each that would have, but for defer().
+        self.asking: list[tuple[str, Line]] = []
         #: The functions that defer() could be told of, and those that gave an answer.
         self.candidates: list[str] = []
         self.answered: set[str] = set()
@@ -199,9 +199,9 @@ class _Attempt:
             verdict,
             problem,
             tuple(self._starts.values()),
-            stdout.head,
+            stdout.head.decode(errors="backslashreplace"),
             stdout.size,
-            stderr.tail if heard["failure"] else "",
+            stderr.tail.decode(errors="backslashreplace") if heard["failure"] else "",
             _unwatched(heard, self._starts),
             tuple(self._refusals),
             heard.get("already_deferred", False),
@@ -237,11 +237,11 @@ class _Attempt:
             if fields := message.get("start"):
                 start = self._starts[fields["backend"]] = _as_start(fields)
                 if start.certain:
-                    self._started_at(start.backend, start.culprit)
+                    self.starting.append((start.backend, start.culprit))
             elif fields := message.get("line"):
-                self._started_at(fields[0], Line(**fields[1]))
+                self.starting.append((fields[0], Line(**fields[1])))
             elif fields := message.get("question"):
-                self.lines.append(("cuda", Line(**fields)))  # the only GPU that the child sees
+                self.asking.append(("cuda", Line(**fields)))  # the only GPU that the child sees
                 self.answered.add(message["answered"])
             elif "candidates" in message:
                 self.candidates += message["candidates"]
@@ -249,10 +249,6 @@ class _Attempt:
                 self._refusals[Refusal(fields["call"], Line(**fields["at"]))] = None
             else:
                 heard.update(message)
-
-    def _started_at(self, backend: str, line: Line) -> None:
-        self.lines.append((backend, line))
-        self.starting_lines.append((backend, line))
 
 
 def _as_start(fields: dict[str, Any]) -> Start:
@@ -291,7 +287,7 @@ class _Output:
 
     def __init__(self) -> None:
         self.size = 0
-        self._head = self._tail = b""
+        self.head = self.tail = b""
 
     def __enter__(self) -> _Output:
         reader, self.descriptor = pipe()
@@ -303,17 +299,9 @@ class _Output:
         os.close(self.descriptor)
         self._thread.join(_DRAIN_PATIENCE)
 
-    @property
-    def head(self) -> str:
-        return self._head.decode(errors="backslashreplace")
-
-    @property
-    def tail(self) -> str:
-        return self._tail.decode(errors="backslashreplace")
-
     def _drain(self, reader: int) -> None:
         with open(reader, "rb", buffering=0) as stream:
             while chunk := stream.read(1 << 16):
                 self.size += len(chunk)
-                self._head += chunk[: _KEPT - len(self._head)]
-                self._tail = (self._tail + chunk)[-_KEPT:]
+                self.head += chunk[: _KEPT - len(self.head)]
+                self.tail = (self.tail + chunk)[-_KEPT:]
