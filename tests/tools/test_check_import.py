@@ -533,7 +533,7 @@ def test_the_users_incurable_line_comes_before_a_librarys_question(check, instal
 
 def test_a_module_that_first_looks_for_the_gpus_files_or_nvidia_smi_finds_them(check):
     source = """\
-        import ctypes, glob, os, pathlib, shutil, subprocess
+        import ctypes, glob, os, pathlib, pickle, shutil, subprocess
         def smi(words): return subprocess.check_output(f"nvidia-smi {words}", shell=True).decode()
         assert os.path.exists("/dev/nvidiactl") and os.access("/dev/nvidia0", os.R_OK)
         assert pathlib.Path("/dev/nvidia-uvm").exists() and os.path.exists("/dev/null")
@@ -543,17 +543,23 @@ def test_a_module_that_first_looks_for_the_gpus_files_or_nvidia_smi_finds_them(c
         assert shutil.which("nvidia-smi") and "CUDA Version" in smi("")
         assert smi("-L").startswith("GPU 0: NVIDIA H100")
         assert smi("--query-gpu=count,memory.total --format=csv,noheader,nounits") == "1, 81920\\n"
+        assert pathlib.Path("/dev/nvidia0").is_char_device() and os.path.exists(b"/dev/nvidia0")
+        assert "null" in os.listdir("/dev") and "nvidia" in open("/proc/modules").read()
+        assert "0x10de\\n" in [open(f).read() for f in glob.glob("/sys/bus/pci/devices/*/vendor")]
+        assert not os.system("lspci | grep -q NVIDIA && lsmod | grep -q nvidia")
+        assert pickle.loads(pickle.dumps([open, os.stat])) == [open, os.stat]
         shutil.copy2(__file__, f"{__file__}.copy")
         ctypes.CDLL("libcuda.so.1").cuInit(0)
     """
     code, found = check(source, "--defer")
-    assert (code, found["problem"], culprit(found)) == (1, None, ("cuda", "subject.py", 12))
+    assert (code, found["problem"], culprit(found)) == (1, None, ("cuda", "subject.py", 17))
 
 
-def test_a_question_that_nvidia_smis_stand_in_cannot_answer_never_passes(check):
-    code, found = check("import os; os.system('nvidia-smi topo -m')")
+@pytest.mark.parametrize("asked", ["nvidia-smi topo -m", "/dev/nvidia"])
+def test_a_command_that_the_stand_ins_cannot_answer_never_passes(check, asked):
+    code, found = check(f"import os; os.system('{asked}')")
     assert code == 2
-    assert "nvidia-smi topo -m" in found["problem"]
+    assert asked in found["problem"]
 
 
 @pytest.mark.slow

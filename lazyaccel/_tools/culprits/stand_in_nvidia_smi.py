@@ -28,6 +28,6 @@ if __name__ == "__main__":
     described, log, *words = sys.argv[1:]
     if (text := answer(json.loads(described), words)) is None:
         with open(log, "w", encoding="utf-8") as file:
-            file.write(" ".join(words))
+            file.write(f"it ran `nvidia-smi {' '.join(words)}`, which the stand-in cannot answer")
         sys.exit(2)
     print(text)
