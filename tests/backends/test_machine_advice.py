@@ -12,7 +12,7 @@ from lazyaccel._backends.cuda._in_child import CuInitError
 from lazyaccel._tools import snapshots
 from lazyaccel.testing import simulate
 from support import vendors
-from support.computer import R470, R535, R570, R580, TORCH_13, Computer, Report
+from support.computer import R470, R535, R570, R580, RADEON_TORCH, TORCH_13, Computer, Report
 from support.machine import GTX_1080, H100, L4, RTX_5090, V100, gpu_address
 
 SPARE = "0000:65:00.0"
@@ -152,6 +152,14 @@ def test_a_card_that_was_switched_off_the_bus(name, text, words):
     report = Report(computer, TORCH_13)
     assert (report.faults, report.says(words) if words else not report.notes) == ([], True)
     assert Report(computer, **CPU_TORCH).notes == []  # Nothing here wants such a card.
+
+
+def test_a_radeon_that_was_switched_off_the_bus():
+    computer = Computer()
+    computer.write("etc/modprobe.d/mine.conf", "blacklist amdgpu")
+    report = Report(computer, RADEON_TORCH)
+    assert (report.faults, report.says("amdgpu module is blacklisted")) == ([], True)
+    assert Report(computer, TORCH_13).notes == []
 
 
 @pytest.mark.parametrize(

@@ -579,7 +579,7 @@ def test_a_snapshot_replays_with_the_same_findings(machine, libcuda, install, tm
     replayed = Report("--from", tmp_path / "snapshot.json", LAZYACCEL_ROOT="")
     assert replayed.faults == live.faults
     assert replayed.current == live.current
-    assert "libcuda 535.54.03" in replayed.text
+    assert "libcuda.so.535.54.03" in replayed.text
     assert "The mode of /dev/kfd" in replayed.text
 
 

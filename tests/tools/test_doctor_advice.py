@@ -97,6 +97,7 @@ def test_a_driver_too_old(marks, gpu, says, has_compat):
         ("jax", H100, R580, "jax[cuda13]"),
         ("jax", V100, R580, "jax[cuda12]"),
         ("jax", V100, R470, "first upgrade the driver to 525"),
+        ("onnxruntime", L4, R580, '`pip install "onnxruntime-gpu[cuda,cudnn]"`'),
         ("onnxruntime", L4, R535, "onnxruntime-gpu for CUDA 12"),
     ],
 )
@@ -160,14 +161,9 @@ def test_cuda_python_that_is_newer_than_the_driver(driver, version, notes):
     ("gpu", "driver", "versions", "says"),
     [
         (L4, R595, {"torch": "2.16.0"}, "torch --index-url .*cu132`.$"),
-        (
-            L4,
-            R595,
-            {"torch": "2.11.0", "torchaudio": "2.11.0"},
-            "torchaudio --index-url .*cu130`.$",
-        ),
-        (L4, R580, {"torch": "2.16.0"}, "cu130`. That downgrades torch 2.16.0, unless"),
-        (V100, R580, {"torch": "2.15.1"}, "cu126`.*so this downgrades torch 2.15.1"),
+        (L4, R595, {"torch": "2.11.0", "torchaudio": "2.11.0"}, "torch torchaudio --index-url"),
+        (L4, R580, {"torch": "2.16.0"}, "cu130`. This downgrades torch 2.16.0, unless"),
+        (V100, R580, {"torch": "2.15.1"}, "cu126`.*This downgrades torch 2.15.1"),
         (V100, R580, {"torch": "2.14.1"}, "cu126`.*up to torch 2.14.$"),
     ],
 )
@@ -181,13 +177,13 @@ def test_the_index_and_whether_it_downgrades(gpu, driver, versions, says):
     [
         ("pixi", 'system-requirements add cuda 13`, then `pixi add "pytorch=.=.cuda."'),
         ("uv-pixi", "torch = { index = .*cu130.*pypi-dependencies"),
-        ("conda", "`conda install -c conda-forge -p '/a b; c' "),
+        ("conda", "`conda install -c conda-forge .* -p '/a b; c'`"),
         ("poetry", "`pip install torch .*same change in poetry's files"),
         ("rm -r", "`pip install torch "),
     ],
 )
 def test_a_snapshot_knows_the_installer(tool, says):
-    facts = {"installer:torch": [tool, "/a b; c" * (tool == "conda"), "removable"]}
+    facts = {"installer:torch": [tool, "/a b; c" * (tool == "conda"), "removable", ""]}
     assert Report(Computer().with_gpus(L4), cpu=["torch"], facts=facts).says(says)
 
 

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import pytest
 
+from lazyaccel._tools.environment import _owners
 from lazyaccel._tools.environment.indexes import ADDRESS
 from support import needs
 from support.binaries import cuda_library, elf
@@ -90,6 +91,8 @@ def indexes(tmp_path_factory):
     for label, minors in {"": [16], "cpu": [14, 16], "cu126": [13, 14], "cu130": [15]}.items():
         for each in (each for minor in minors for each in torch_and_vision(minor, label)):
             publish(top / (label or "pypi"), *each)
+    for label, version in (("pypi", "2"), ("cu126", "1")):  # PyTorch's indexes hold old copies.
+        publish(top / label, "requests", version, {"requests.py": ""})
     publish(top / "pypi", "model", "1", {"model.py": ""}, ["torchvision"])
     files = {"kernels/__init__.py": "", "kernels/_C.so": cuda_library("sm_70")}
     publish(top / "pypi", "kernels", "1", files, ["torch==2.13.0"])
@@ -146,11 +149,11 @@ class Environment:
         start = ["python", "-m", "pip"] if program == "pip" else [program]
         options = {"cwd": self.folder, "env": self.env, "capture_output": True, "text": True}
         done = subprocess.run([*start, *words], **options)
-        assert done.returncode == 0 or "doctor" in words, (done.stdout + done.stderr)[-2000:]
+        assert done.returncode == 0 or words[-1] == "--json", (done.stdout + done.stderr)[-2000:]
         return done.stdout
 
     def findings(self):
-        report = json.loads(self.run("python -m lazyaccel doctor --json"))
+        report = json.loads(self.run(f"{self.prefix}/bin/python -m lazyaccel doctor --json"))
         return [f for f in report["findings"] if f["package"] or f["code"] == "not-built"]
 
     def follow(self, code):
@@ -164,7 +167,14 @@ class Environment:
 
     def torch(self, runner=""):
         code = "import torch, torchvision; print(torch.release, torch.version.cuda)"
-        return self.run(f"{runner} python -c '{code}'").split()
+        python = f"{runner} python" if runner else self.prefix / "bin/python"
+        return self.run(f"{python} -c '{code}'").split()
+
+    def leave(self):
+        """Go on from a shell in which the environment is not active."""
+        self.folder = self.folder.parent
+        self.env["PATH"] = self.env["PATH"].partition(":")[2]
+        del self.env["VIRTUAL_ENV"]
 
     def make_project(self, *requirements, settings=""):
         text = f'[project]\nname = "demo"\nversion = "1"\ndependencies = {list(requirements)}\n'
@@ -211,13 +221,68 @@ explicit = true
         (["torch>=2.16", "torchvision>=0.31"], "", "no-code"),
         (["model"], "", "no-code"),
         (["torch", "torchvision", "model"], CPU_SOURCES, "not-built"),
+        (["torch>=2.16"], '[dependency-groups]\ndev = [\n  "torchvision>=0.31",\n]', "no-code"),
     ],
-    ids=["lower bounds", "brought by another", "another index"],
+    ids=["lower bounds", "brought by another", "another index", "in a group"],
 )
 def test_the_cure_outlasts_uv_run(environment, requirements, settings, code):
     environment.make_project(*requirements, settings=settings)
     environment.follow(code)
     assert environment.torch("uv run") == ["14", "12.6"]
+
+
+@pytest.mark.parametrize("tool", [pytest.param("pip", marks=pytest.mark.full), "uv pip", "uv add"])
+def test_the_cure_reaches_an_environment_that_is_not_active(environment, tool):
+    if tool == "uv add":
+        environment.make_project("torch", "torchvision")
+    else:
+        venv.create(environment.prefix, symlinks=True)
+        environment.run(f"{tool} install torch torchvision")
+    environment.leave()
+    assert str(environment.prefix.parent) in environment.follow("no-code")
+    assert environment.torch() == ["14", "12.6"]
+
+
+def test_what_to_do_if_the_index_hides_another_package(environment):
+    environment.make_project("torch", "torchvision", "requests>=2")
+    advice = environment.findings()[0]["advice"]
+    remove, add = re.findall(r"(?:Run|then) `(.*?)`", advice)
+    environment.run(remove)
+    with pytest.raises(AssertionError, match="requests"):
+        environment.run(add)
+    assert all(words in advice for words in ("without --index", "explicit = true", "sources"))
+    with (environment.folder / "pyproject.toml").open("a") as project:
+        project.write(
+            CPU_SOURCES.replace(ADDRESS, environment.indexes.as_uri()).replace("cpu", "cu126")
+        )
+    environment.run(add.partition(" --index")[0])
+    assert environment.torch("uv run") == ["14", "12.6"]
+
+
+@pytest.mark.parametrize(
+    ("text", "groups"),
+    [
+        ('[project]\nkeywords = ["torch"]\ndependencies = [\n# "torch",\n"torchvision"]', []),
+        ("[project]\ndependencies = [\n  'numpy',\n  'Torch>=2',  # why\n]", [""]),
+        ('[build-system]\nrequires = ["torch"]\n[tool.uv]\nconstraints = ["torch"]', []),
+        (
+            '[project.optional-dependencies]\ncpu = ["torch"]\ncu130 = [\n"torch"]',
+            ["--optional=cpu", "--optional=cu130"],
+        ),
+    ],
+)
+def test_where_a_project_lists_a_package(text, groups):
+    assert list(_owners._groups("torch", text)) == groups
+
+
+def test_a_deleted_library_is_restored_in_a_uv_project(environment):
+    environment.make_project("onnxruntime")
+    core = environment.prefix / SITE / "onnxruntime/core.so"
+    core.unlink()
+    code = "from lazyaccel._tools.environment.installers import restore"
+    code += "; print(restore('onnxruntime', '1'))"
+    environment.run(environment.run(f'python -c "{code}"').strip("`\n"))
+    assert core.exists()
 
 
 def test_rival_wheels_in_a_uv_project(environment):

@@ -129,6 +129,15 @@ class TestRequirements:
         wheel(f"nvidia-nccl-cu13 {version}", files={NCCL: ""})
         assert found() == [("unmet-requirement", "torch", is_fault)]
 
+    @pytest.mark.parametrize("package", ["torchvision", "torchaudio"])
+    @pytest.mark.parametrize(("label", "is_fault"), [("cu126", True), ("cu132", False)])
+    def test_a_companion_for_another_cuda(self, wheel, package, label, is_fault):
+        wheel("torch 2.14.1", files=torch_files())
+        files = extension(package) | {f"{package}/version.py": f"__version__ = '1+{label}'"}
+        wheel(f"{package} 1", "torch==2.14.1", files=files)
+        assert found() == [("unmet-requirement", package, True)] * is_fault
+        assert (f"install {package} torch==2.14.1" in said()) == is_fault
+
     def test_what_is_no_fault(self, wheel):
         wheel(
             "torch 2.9.0a0+50eac81",
@@ -231,6 +240,13 @@ class TestIdlePackages:
         assert found() == [("not-built", release.split()[0], False)] * is_named
         with simulate(cuda=0):
             assert found() == []
+
+    @pytest.mark.parametrize("library", ["libggml-cpu.so", "libggml-cuda.so"])
+    def test_condas_llama_cpp_lies_outside_the_package(self, wheel, install, monkeypatch, library):
+        wheel("llama-cpp-python 0.3", files={"llama_cpp/__init__.py": ""})
+        prefix = install({"conda-meta/history": "", "lib/libggml.so": "", f"lib/{library}": ""})
+        monkeypatch.setattr(sys, "prefix", str(prefix))
+        assert found() == [("not-built", "llama-cpp-python", False)] * ("cpu" in library)
 
     def test_a_gpu_build_is_not_named(self, wheel):
         files = {"llama_cpp/__init__.py": "", "llama_cpp/libllama.so": cuda_library("sm_90")}
@@ -388,6 +404,18 @@ class TestLoading:
         assert bool(fails) == ("Old" in symbol)
         assert found() == [("missing-symbol", "flash_attn", True)] * fails
 
+    @pytest.mark.parametrize(
+        ("library", "is_fault"),
+        [("libavcodec.so.63", [False]), ("libnppig.so.98", [True]), ("libnvcuvid.so.1", [])],
+    )
+    def test_an_extension_may_go_without_a_library_of_the_system(
+        self, small_torch, build, wheel, library, is_fault
+    ):
+        """vLLM brings torchcodec, and works without FFmpeg."""
+        build("codec/core.so", KERNELS, small_torch, build(f"gone/{library}", ""))
+        wheel("codec 1", files={"codec/__init__.py": "", "codec/core.so": None})
+        assert found() == [("missing-library", "codec", each) for each in is_fault]
+
     def test_one_build_for_each_torch(self, small_torch, build, wheel):
         files = {"kernels/__init__.py": ""}
         for release, symbol in ((214, "_ZN3c103NewEv"), (215, "_ZN3c104NextEv")):
@@ -457,6 +485,12 @@ class TestLoading:
         engine("engine", "cuda-pathfinder; extra == 'cuda'")
         assert found() == []
 
+    def test_so_may_one_whose_requirement_brings_the_wheel(self, engine, wheel):
+        """As cudf does through libcudf."""
+        wheel("libengine 1", "nvidia-cublas-cu98")
+        engine("engine", "libengine")
+        assert found() == []
+
     def test_a_package_with_a_call_that_loads_them(self, engine, install):
         engine("onnxruntime", "nvidia-cublas-cu98; extra == 'cuda'")
         install({"onnxruntime/capi/libonnxruntime_providers_cuda.so": elf({})})
@@ -504,7 +538,7 @@ class TestLoading:
         (site / NCCL).unlink()
         done = cli("verify", "--package", "torch")
         text = " ".join(done.stdout.split())
-        assert (done.returncode, "doctor" in text) == (1, False)
+        assert (done.returncode, "lazyaccel doctor" in text) == (1, False)
         assert "libnccl.so.2: cannot open" in text
         assert "torch needs libnccl.so.2, which neither" in text
 

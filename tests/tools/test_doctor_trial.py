@@ -5,6 +5,7 @@ import json
 import pytest
 
 from lazyaccel import Device, Inventory
+from lazyaccel._backends.cuda import _nvml
 from lazyaccel._tools.doctor import findings
 from lazyaccel._tools.vendors.cuda import _advice
 from lazyaccel.testing import simulate
@@ -81,6 +82,17 @@ def test_a_snapshot_without_an_outcome_claims_none(recorded):
     computer.snapshot["facts"]["trial:cuda"] = recorded
     report = Report(computer, "cuda")
     assert (report.faults, "runtime starts" in report.summary) == ([], False)
+
+
+@pytest.mark.parametrize("state", ["broken", "denied", "no-driver"])
+@pytest.mark.parametrize("trial", [{"devices": 1}, {"error": "no", "advice": "."}, None])
+def test_a_runtime_that_starts_overrules_nvml(state, trial):
+    computer = Computer().with_gpus(L4).answer(_nvml.ANSWER, {"error": "No", "state": state})
+    computer.snapshot["facts"]["trial:cuda"] = trial
+    report = Report(computer, "cuda")
+    assert (len(report.faults), len(report.notes)) == (
+        (0, 1) if trial == {"devices": 1} else (1, 0)
+    )
 
 
 @pytest.mark.parametrize(

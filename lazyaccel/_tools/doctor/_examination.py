@@ -7,22 +7,22 @@ from ... import _detect
 from ..._backends import registry
 from ..._detect import OVERRIDE_VARIABLE, current, device_count
 from ..._errors import LazyAccelError
-from ..._host import files, swallow
-from ..._host.files import ROOT_VARIABLE, root
+from ..._host import files
 from ..._words import counted
 from ..vendors import Finding
 from . import _frameworks, _installs, _states, _trial
 
+_ON_THE_CPU = "No fault. This process would use the CPU."
+
 
 def findings(*, tries: bool = True) -> tuple[Finding, ...]:
     """All that doctor has to say, faults first. If it `tries` a runtime, it does so in a child."""
-    if root() and not files.exists("/"):
-        raise LazyAccelError(f"{ROOT_VARIABLE}={root()!r} is not a folder: unset it.")
+    if files.root() and not files.exists("/"):
+        raise LazyAccelError(f"{files.ROOT_VARIABLE}={files.root()!r} is not a folder: unset it.")
     try:
         by_backend = {name: list(_examine(name, tries)) for name in registry.backends()}
         of_installs = _installs.findings() or []
     except OSError as error:
-        swallow(error)
         raise LazyAccelError(f"the machine could not be read: {error}") from error
     has_working = any(_works(name, found) for name, found in by_backend.items())
     found = [each for of_one in by_backend.values() for each in _excused(of_one, has_working)]
@@ -45,7 +45,7 @@ def summary(found: Sequence[Finding]) -> str:
         seen = counted(count, "device")
         return f"No fault. This process would use {chosen}, with {seen}.\n{_checked(chosen)}"
     if os.environ.get(OVERRIDE_VARIABLE):
-        return "No fault. This process would use the CPU."
+        return _ON_THE_CPU
     for name in present:
         if users := _frameworks.users_without_framework(name, found):
             return f"No fault. {' and '.join(users)} can use {name}.\n{_checked(name)}"
@@ -60,7 +60,7 @@ def summary(found: Sequence[Finding]) -> str:
             f"No fault was found, but it is not known whether {' or '.join(in_doubt)} can be used."
         )
     if present or any(f.backend in _accelerators() and f.code != "plugin" for f in found):
-        return "No fault. This process would use the CPU."
+        return _ON_THE_CPU
     return "No fault. No accelerator was found."
 
 
@@ -80,7 +80,7 @@ def _checked(name: str) -> str:
         parts.append(f"the build, but not the device code, of {', '.join(by_label)}")
     if built and of_installs is not None:
         parts.append("their requirements" + " and libraries" * (files.platform() == "linux"))
-    if _is_worth_trying(name) and _trial.outcome(name) is True:
+    if _trial.outcome(name) is True:
         parts.append("that the runtime starts")
     option = " --package torch" * ("torch" in by_code + by_label)
     further = "Only its framework can try it for real."
@@ -113,23 +113,8 @@ def _examine(name: str, tries: bool) -> Iterator[Finding]:
     elif hardware.state != "absent" and not own:
         yield _states.of_hardware(backend, hardware, bool(built))
     of_machine = [finding for finding in own if finding.package is None]
-    yield from of_machine
-    is_explained = any(finding.is_fault for finding in of_machine)
-    outcome = tries and not is_explained and _is_worth_trying(name) and _trial.outcome(name)
-    if isinstance(outcome, Finding):
-        yield outcome
+    yield from _trial.judge(name, of_machine) if tries else of_machine
     yield from _frameworks.examine(backend, found, built, own)
-
-
-def _is_worth_trying(name: str) -> bool:
-    backend = registry.get(name)
-    tools = backend.tools()
-    if backend.last_resort or not tools.list_devices or not registry.inventory(name).visible:
-        return False  # A last resort's devices came from its runtime already.
-    if _detect.built_by(name):
-        return bool(backend.scan(False).devices)  # Or else another vendor's torch poses as it.
-    # Nobody may want the processor's GPU, or one that no framework supports.
-    return _frameworks.has_builds(name) and not (tools.is_integrated and tools.is_integrated())
 
 
 def _is_wanted(name: str) -> bool:

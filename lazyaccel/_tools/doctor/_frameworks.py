@@ -34,9 +34,7 @@ def users_without_framework(name: str, found: Sequence[Finding]) -> list[str]:
 
 def _serves_alone(package: str) -> bool:
     """Whether a package needs no framework, and is not in doubt itself."""
-    is_plugin = any(
-        package.startswith(f"{each}_") for each in builds.PACKAGES
-    )  # as jax_cuda12_plugin
+    is_plugin = package.partition("_")[0] in builds.PACKAGES and "_" in package  # as jax_cuda12
     in_doubt = any(
         each.package == package and (each.is_fault or each.code == "unreadable-library")
         for each in _installs.findings() or ()

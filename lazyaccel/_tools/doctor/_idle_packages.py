@@ -8,6 +8,7 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 
 from ..._backends import builds, registry
+from ..._host import files
 from ..environment import indexes, installers
 from ..environment.distributions import Distribution, installed
 from ..vendors import Finding
@@ -30,34 +31,34 @@ def findings(with_device_code: Sequence[str]) -> Iterator[Finding]:
     if backend is None:
         return
     for each in installed().values():
-        if each.libraries and not any(map(each.provides, with_device_code)):
+        advice = _how_to_get_gpu_build(each, backend)
+        if advice and not any(map(each.provides, with_device_code)):
             problem = f"{each} was built for the CPU alone, so it cannot use {backend}."
-            if advice := _how_to_get_gpu_build(each, backend):
-                yield Finding(None, "not-built", problem, advice, False, each.name)
-    has_triton = not installed().keys().isdisjoint(_TRITONS)
-    if has_triton and sys.platform == "linux":
+            yield Finding(None, "not-built", problem, advice, False, each.name)
+    if installed().keys() & _TRITONS and sys.platform == "linux":
         yield from _triton()
 
 
 def _how_to_get_gpu_build(each: Distribution, backend: str) -> str | None:
     """The cure, if without device code this would be a CPU build of what has GPU builds."""
     libraries = [os.path.basename(path) for path in each.libraries]
+    if is_condas := each.name == "llama-cpp-python" and installers.is_condas(each.name):
+        libraries += files.names_real(f"{sys.prefix}/lib")  # They are another package's.
     if any(map(_GGML.match, libraries)) and not any(map(_GGML_FOR_A_GPU.search, libraries)):
-        if installers.is_condas(each.name):
-            return f"Install a build of it for {backend} from conda-forge."
+        if is_condas:
+            return f"Install a build of llama.cpp for {backend} from conda-forge."
         setting = f"CMAKE_ARGS=-D{_GGML_OPTIONS[backend]}=on"
         again = installers.install(each.name, instead_of=[each.name], compiles=True)
         return f"Install the toolkit's compiler, and keep {setting} exported. {again}"
     is_marked = each.name.endswith("-cpu") or each.version.endswith("cpu")
     # torchaudio's CPU build takes tensors on a GPU too, and some indexes have no other.
-    if not (is_marked or each.name in _UNMARKED) or each.name == "torchaudio":
+    if not (libraries and (is_marked or each.name in _UNMARKED)) or each.name == "torchaudio":
         return None
     extends_torch = each.name in _UNMARKED or "torch" in each.frameworks()
     if extends_torch and not builds.is_built(backend, "torch"):
         return None  # torch has to be replaced first.
     if each.name == "torchvision":
-        cuda = indexes.release(builds.toolkit("cuda", "torch"))
-        return indexes.beside_torch(each.name, *cuda[:1])
+        return indexes.beside_torch(each.name)
     return f"If it should use the GPU, install or compile its build for {backend}."
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,13 @@ from ..._backends import builds
 from ..._host import packages
 from ..._host.cache import cached
 from ..environment import indexes, installers
-from ..environment.distributions import FRAMEWORKS, HAS_PACKAGING, Distribution, installed
+from ..environment.distributions import (
+    FRAMEWORKS,
+    HAS_PACKAGING,
+    Distribution,
+    installed,
+    with_requirements,
+)
 from ..extensions import installed_extensions
 from ..vendors import Finding
 from . import _idle_packages, _loading
@@ -46,6 +53,7 @@ def _examine() -> Iterator[Finding]:
     roots = _with_device_code([*names, "jax_plugins"])
     needed = _with_requirements(roots)
     causes = [*_unmet_requirements(roots, needed), *_overwritten_libraries(roots, needed)]
+    causes += _other_toolkits({finding.package for finding in causes if finding.is_fault})
     yield from causes
     explained = {finding.package for finding in causes if finding.is_fault}
     for finding in _loading.findings(list(names)):
@@ -73,14 +81,9 @@ def _with_device_code(names: Sequence[str]) -> dict[Distribution, str]:
 def _with_requirements(roots: Mapping[Distribution, str]) -> _Needed:
     """These distributions, and all that they require."""
     found: _Needed = {each: (package, set()) for each, package in roots.items()}
-    ahead = list(found)[::-1]
-    while ahead:
-        package, extras = found[each := ahead.pop()]
-        for need in each.requirements(extras):
-            other = installed().get(need.name)
-            if other and (other not in found or not need.extras <= found[other][1]):
-                found.setdefault(other, (package, set()))[1].update(need.extras)
-                ahead.append(other)
+    for root, package in roots.items():
+        for each, extras in with_requirements(root).items():
+            found.setdefault(each, (package, set()))[1].update(extras)
     return found
 
 
@@ -97,9 +100,8 @@ def _unmet_requirements(roots: Mapping[Distribution, str], needed: _Needed) -> I
                 continue
             # Compiled against each other, these must match. Anything else usually works when it
             # is newer than its pin, and people upgrade NCCL and other extensions on purpose.
-            is_tied = (other in roots and not other.frameworks()) or other.name.startswith(
-                each.name
-            )
+            is_framework = other in roots and not other.frameworks()
+            is_tied = is_framework or other.name.startswith(each.name)
             is_fault = (is_tied and each in roots) or other.is_older_than(need)
             problem = f"{each} requires {need}, but {other} is installed."
             advice = _how_to_meet(need, each, other)
@@ -121,6 +123,19 @@ def _how_to_meet(need: Requirement, each: Distribution, other: Distribution) -> 
         names, index = indexes.family(), indexes.address_of(other.version)
         advice = installers.install(str(need), *names[1:], instead_of=names, index=index)
     return advice if is_older else f"{advice} That downgrades {other.name}."
+
+
+def _other_toolkits(explained: set[str | None]) -> Iterator[Finding]:
+    """torch's companions refuse a torch for another CUDA, which no requirement can express."""
+    ours = (builds.toolkit("cuda", "torch") or "").partition(".")[0]
+    for package in indexes.TORCH_FAMILY[1:] if ours else ():
+        # PyPI's wheels have their label only in this file.
+        version = packages.parse_setting(packages.read(package, "version.py"), "__version__")
+        label = re.search(r"\+cu(\d\d)\d$", version or installers.version_of(package) or "")
+        if label and label[1] != ours and package not in explained:
+            problem = f"{package} is for CUDA {label[1]}, and refuses this torch for CUDA {ours}."
+            advice = indexes.beside_torch(package)
+            yield Finding(None, "unmet-requirement", problem, advice, True, package)
 
 
 def _overwritten_libraries(roots: Mapping[Distribution, str], needed: _Needed) -> Iterator[Finding]:

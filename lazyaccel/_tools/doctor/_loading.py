@@ -21,12 +21,14 @@ from ..._child import call
 from ..._host import packages
 from ..._host.cache import cached
 from ..environment import indexes, installers
-from ..environment.distributions import installed, providers
+from ..environment.distributions import installed, providers, with_requirements
 from ..vendors import Finding
 from . import _loader
 
 # The driver's own libraries come with no package, and its backend reports on them.
-_DRIVER_LIBRARIES = ("libcuda.so", "libnvidia-")
+_DRIVER_LIBRARIES = ("libcuda.so", "libnvidia-", "libnvcuvid.so", "libnvoptix.so")
+_TORCHS_LIBRARIES = ("libc10", "libtorch")
+_GPU_LIBRARY = re.compile(r"lib(c10|torch|cu(?!rl|ps)|nv|nccl|npp|amd|hip|roc|rccl|MIOpen|sycl)")
 _TORCH_SYMBOL = re.compile(r"_Z[A-Z]*(3c10|2at|5torch)")
 _TOOLKIT_HOMES = ("CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX", "ROCM_PATH", "ASCEND_HOME_PATH")
 _USUAL_HOMES = ("/usr/local/cuda", "/opt/rocm", "/usr/local/Ascend/ascend-toolkit/latest")
@@ -52,13 +54,6 @@ def stands_alone(package: str) -> bool:
 
 def findings(names: Sequence[str]) -> Iterator[Finding]:
     """Put each package's main library to the dynamic loader."""
-    # These load their main library as they are imported, on any machine. Other add-ons find their
-    # libraries by means of their own.
-    eager = {
-        *indexes.TORCH_FAMILY,
-        *builds.torch_add_ons(),
-        *(f"torch_{n}" for n in registry.backends()),
-    }
     main: dict[str, list[str]] = {}
     for package in names:
         read = device_code.read_all(device_code.libraries_of(package), most_units=1)
@@ -66,7 +61,7 @@ def findings(names: Sequence[str]) -> Iterator[Finding]:
             problem = f"{damaged[0]} cannot be read, so the build of {package} is not known."
             advice = f"Check the file's permissions, or reinstall {package}."
             yield Finding(None, "unreadable-library", problem, advice, False, package)
-        elif package in eager:
+        elif _is_eager(package):
             main[package] = ([path for path in read if read[path].archs] or list(read))[:1]
         else:
             main[package] = _main_libraries(package, read)
@@ -80,6 +75,12 @@ def findings(names: Sequence[str]) -> Iterator[Finding]:
     before = [torch if _extends_torch(package) else [] for package in main]
     with ThreadPoolExecutor() as pool:
         yield from filter(None, pool.map(_load, main, main.values(), before))
+
+
+def _is_eager(package: str) -> bool:
+    """Whether it loads its main library as it is imported, on any machine."""
+    bridges = (f"torch_{name}" for name in registry.backends())
+    return package in (*indexes.TORCH_FAMILY, *builds.torch_add_ons(), *bridges)
 
 
 def _extends_torch(package: str) -> bool:
@@ -141,9 +142,15 @@ def _judge(package: str, path: str, trace: _loader.Trace) -> Finding | None:
         return Finding(None, "damaged-library", problem, advice, True, package)
     missing = [name for name in trace.missing if not name.startswith(_DRIVER_LIBRARIES)]
     linked = os.fsdecode(b" ".join(_loader.tables(path).needed)).split()
+    # torchao and torchcodec link to torch without requiring it.
+    uses_torch = _extends_torch(package) or any(n.startswith(_TORCHS_LIBRARIES) for n in linked)
     if essential := [name for name in missing if name in linked or not name.startswith(_CUDNN)]:
-        return _missing(package, essential)
-    finding = _mismatch(package, path, trace) or _off_the_path(package, trace.borrowed)
+        is_the_systems = not any(map(_GPU_LIBRARY.match, essential)) and not _how_to_restore()
+        # vLLM brings torchcodec, and works without the FFmpeg that torchcodec needs.
+        is_optional = uses_torch and is_the_systems and not _is_eager(package)
+        return _missing(package, essential).replace(is_fault=not is_optional)
+    borrowed = () if uses_torch or package == "torch" else trace.borrowed  # torch loads them.
+    finding = _mismatch(package, path, trace) or _off_the_path(package, borrowed)
     if finding or not missing:
         return finding
     finding = _missing(package, missing)
@@ -172,19 +179,8 @@ def _opened_by_name(package: str, path: str) -> list[str]:
 
 def _off_the_path(package: str, borrowed: Sequence[str]) -> Finding | None:
     """Libraries that only another wheel has, in a folder of which the package knows nothing."""
-    own = providers(package)
-    known = {name for each in own for name in (each.name, *each.mentions())}
     loading_call = _LOADING_CALLS.get(package)
-    knows_wheels = any(name.startswith(_VENDORS_WHEELS) for name in known) and not loading_call
-    # torchao, for one, links to torch without requiring it.
-    links_to_torch = any(name.startswith(("libtorch", "libc10")) for name in borrowed)
-    if knows_wheels or links_to_torch or package == "torch" or _extends_torch(package):
-        return None
-    if not loading_call:
-        reached = {
-            path for name in known & installed().keys() for path in installed()[name].libraries
-        }
-        borrowed = [name for name in borrowed if _in_wheels()[name] not in reached]
+    borrowed = borrowed if loading_call else _out_of_reach(package, borrowed)
     if not borrowed:
         return None
     folders = ":".join(dict.fromkeys(os.path.dirname(_in_wheels()[name]) for name in borrowed))
@@ -199,6 +195,17 @@ def _off_the_path(package: str, borrowed: Sequence[str]) -> Finding | None:
     advice += " Importing torch first may serve too." if has_torch else ""
     is_fault = bool(essential) and not (loading_call or has_torch)
     return Finding(None, "off-the-path", problem, advice, is_fault, package)
+
+
+def _out_of_reach(package: str, borrowed: Sequence[str]) -> list[str]:
+    """A package is trusted to find the libraries of the wheels that it asks for."""
+    known = set()
+    for each in providers(package):
+        known |= each.mentions() | {other.name for other in with_requirements(each)}
+    if any(name.startswith(_VENDORS_WHEELS) for name in known):
+        return []
+    reached = {path for name in known & installed().keys() for path in installed()[name].libraries}
+    return [name for name in borrowed if _in_wheels()[name] not in reached]
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -223,7 +230,7 @@ def _missing(package: str, names: Sequence[str]) -> Finding:
     stem = names[0].partition(".so")[0]
     if restoring := _how_to_restore(names[0]):
         advice = restoring
-    elif package != "torch" and any(name.startswith(("libc10_", "libtorch_")) for name in names):
+    elif package != "torch" and any(name.startswith(_TORCHS_LIBRARIES) for name in names):
         advice = (
             "It was built for another kind of torch, such as CUDA's where this one is for the CPU. "
             f"Install torch and {package} together, from the same index."

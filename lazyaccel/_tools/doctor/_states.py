@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from ..._backends.base import Backend
 from ..._host import files
-from ..._host.files import root
 from ..._records import Inventory
 from ..._words import counted
 from ..vendors import Finding
@@ -128,11 +127,7 @@ def _denial(backend: Backend, found: Inventory) -> tuple[str, str, str]:
                 f"Join that group. For a container: `--group-add $(stat -c %g {node})`, or "
                 "`--group-add keep-groups` under rootless Podman."
             )
-        return (
-            "permission",
-            f"{node} is for the {group} group, and this user is outside it.",
-            advice,
-        )
+        return "permission", f"{node} is for the {group} group, which this user is not in.", advice
     if cause == "mode":  # No group may use it, so joining one would not help.
         advice = f"Run `sudo chmod a+rw {node}`. To make that last, set its mode in a udev rule."
         return "permission", f"The mode of {node} refuses this user.", advice
@@ -143,9 +138,8 @@ def _denial(backend: Backend, found: Inventory) -> tuple[str, str, str]:
 
 
 def _remedy(backend: Backend, problem: str) -> str:
-    return backend.tools().remedies.get(problem) or _GENERAL_ADVICE.get(
-        problem, _GENERAL_ADVICE["unknown"]
-    )
+    remedies: dict[str, str] = {**_GENERAL_ADVICE, **backend.tools().remedies}
+    return remedies.get(problem, _GENERAL_ADVICE["unknown"])
 
 
 def refusal(node: str) -> tuple[str, str]:
@@ -164,7 +158,7 @@ def _examine_node(node: str) -> list[str]:
     if sys.platform == "win32":
         return []
     try:
-        status = os.stat(root() + node)
+        status = os.stat(files.root() + node)
     except OSError:
         return []
     is_owner = status.st_uid == os.getuid()

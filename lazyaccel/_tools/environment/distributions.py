@@ -60,6 +60,20 @@ def providers(module: str) -> list[Distribution]:
     )
 
 
+def with_requirements(root: Distribution) -> dict[Distribution, set[str]]:
+    """A distribution and all that it requires, each with the extras that were asked of it."""
+    found: dict[Distribution, set[str]] = {root: set()}
+    ahead = [root]
+    while ahead:
+        each = ahead.pop()
+        for need in each.requirements(found[each]):
+            other = installed().get(need.name)
+            if other and (other not in found or not need.extras <= found[other]):
+                found.setdefault(other, set()).update(need.extras)
+                ahead.append(other)
+    return found
+
+
 class Distribution:
     """One `.dist-info` or `.egg-info`. Whatever cannot be read is left out, and is its `oddity`."""
 

@@ -1,12 +1,12 @@
 """PyTorch's indexes as of December 2026, when torch 2.16 was the newest, and how to use them.
 
 Sources: PYTORCH_RELEASES_CODE_CC in torch/cuda/__init__.py; pytorch/pytorch#178665 and #190385,
-which retire cu128 and cu126; pytorch/pytorch#193651, on torchaudio; and pytorch/test-infra#8670,
-which retires rocm7.2 for 7.14 and 10.0.
+which retire cu128 and cu126; and pytorch/test-infra#8670, which retires rocm7.2 for 7.14 and 10.0.
 """
 
 import re
 
+from ..._backends import builds
 from ..._host import files
 from ..._records import Record
 from ..extensions import installed_extensions
@@ -22,7 +22,6 @@ class Index(Record):
     toolkit: str = ""
     newest: str = "2.16"  # the newest torch that it is known to hold
     is_retired: bool = False
-    has_torchaudio: bool = True
     on_x86: tuple[int, ...] = ()  # the sm_ numbers that its torch has code for
     on_arm: tuple[int, ...] = ()
 
@@ -30,9 +29,7 @@ class Index(Record):
 _FROM_TURING, _FROM_MAXWELL = (75, 80, 86, 90, 100, 120), (50, 60, 70, 75, 80, 86, 90)
 #: The best first.
 CUDA = (
-    Index(
-        "cu132", "13.2", has_torchaudio=False, on_x86=_FROM_TURING, on_arm=(80, 90, 100, 110, 120)
-    ),
+    Index("cu132", "13.2", on_x86=_FROM_TURING, on_arm=(80, 90, 100, 110, 120)),
     Index("cu130", "13.0", "2.15", on_x86=_FROM_TURING, on_arm=(80, 90, 100, 110, 120)),
     Index("cu126", "12.6", "2.14", is_retired=True, on_x86=_FROM_MAXWELL, on_arm=(80, 90)),
     Index("cu128", "12.8", "2.11", is_retired=True, on_x86=_FROM_TURING, on_arm=(80, 90, 100, 120)),
@@ -50,16 +47,12 @@ def from_index(package: str, index: Index) -> str:
         )
     names, version = family(package), version_of("torch")
     advice = install(*names, instead_of=names, index=f"{ADDRESS}/{index.name}")
-    is_newer = release(version) > release(index.newest)
     if index.is_retired:
-        advice += f" That index holds only older releases, up to torch {index.newest}"
-        effect = f"downgrades torch {version}" if is_newer else "may downgrade torch"
-        advice += f", so this {effect}." if is_newer or not version else "."
-    elif is_newer:
-        advice += (
-            f" That downgrades torch {version}, unless the index has gone past {index.newest}."
-        )
-    return advice
+        advice += f" That index holds only older releases, up to torch {index.newest}."
+    if release(version) > release(index.newest):
+        unless = "" if index.is_retired else f", unless the index has gone past {index.newest}"
+        return f"{advice} This downgrades torch {version}{unless}."
+    return f"{advice} This may downgrade torch." if index.is_retired and not version else advice
 
 
 def family(package: str = "torch") -> list[str]:
@@ -68,11 +61,11 @@ def family(package: str = "torch") -> list[str]:
     return [name for name in TORCH_FAMILY if name in present or version_of(name)]
 
 
-def beside_torch(package: str, for_cuda: int | None = None) -> str:
+def beside_torch(package: str) -> str:
     """How to get the build of one of its companions that was made for the installed torch."""
     version = version_of("torch") or ""
-    if is_condas(package) and for_cuda:
-        return from_conda_forge([package], for_cuda)
+    if is_condas(package) and (cuda := release(builds.toolkit("cuda", "torch"))):
+        return from_conda_forge([package], cuda[0])
     if not version or ("+" in version and not address_of(version)):  # No index has this torch.
         return f"Compile {package} against this torch."
     return install(package, f"torch=={version}", instead_of=[package], index=address_of(version))

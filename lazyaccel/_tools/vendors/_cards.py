@@ -1,10 +1,11 @@
-"""Why a driver has not taken a card, whoever made it."""
+"""Why a driver has not taken a card, and how to say so, whoever made it."""
 
 import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 
 from ..._host import files, pci
+from ..._records import Inventory
 from ._contract import Finding
 
 # A file hides those of the same name in later folders. Source: modprobe.d(5).
@@ -75,6 +76,24 @@ def _blacklisting_file(module: str) -> str | None:
     paths = {name: f"{folder}/{name}" for folder in folders for name in files.names(folder)}
     settings = (path for name, path in paths.items() if name.endswith(".conf"))
     return next((path for path in settings if rule.search(files.read(path) or "")), None)
+
+
+def no_device(backend: str, found: Inventory, advice: str) -> Finding:
+    return Finding(backend, found.state, f"No device can be used: {found.reason}.", advice)
+
+
+def not_listed(backend: str, found: Inventory, package: str, advice: str) -> Finding:
+    """For Windows and WSL2, where only the runtime could have shown a device."""
+    problem = f"{package} was built for {backend}, but {found.reason}."
+    is_broken = found.state == "broken"
+    return Finding(backend, "broken" if is_broken else "unknown", problem, advice, is_broken)
+
+
+def switched_off(backend: str, module: str) -> Iterator[Finding]:
+    """A laptop takes a card off the bus, and only the blacklisting of its module is left to see."""
+    if cure := how_to_allow(module, []):
+        problem = f"No GPU for {backend} is on the bus, but one may have been switched off."
+        yield Finding(backend, "no-driver", problem, cure, is_fault=False)
 
 
 def idle_cards(

@@ -7,7 +7,7 @@ from ctypes import byref, c_size_t, c_uint32, c_void_p
 from ..._backends.xpu import _scan
 from ..._backends.xpu._mask import SELECTOR, parse_selector
 from ..._backends.xpu._runtime import HEADER, LOADER, Gpu, check, every_gpu, pci_address, start
-from ..._host import pci, swallow
+from ..._host import pci
 
 _DRIVERS = ["libze_intel_gpu.so.1", "libze_intel_gpu_legacy1.so.1"]
 _CONTEXT, _DEVICE_MEMORY = 0xD, 0x15  # what a description is of
@@ -33,18 +33,16 @@ def missing_libraries() -> list[str]:
     """Why Level Zero's loader or GPU driver cannot be loaded on Linux. It runs only in a child."""
     problems = []
     for names in ((LOADER,), os.environ.get("ZE_ENABLE_ALT_DRIVERS", "").split(",") + _DRIVERS):
-        failures = list(map(_failure_to_load, filter(None, names)))
-        problems += failures[:1] if all(failures) else []
+        failures = []
+        for name in filter(None, names):
+            try:
+                ctypes.CDLL(name)
+                break
+            except OSError as error:
+                failures.append(str(error))
+        else:
+            problems.append(failures[0])
     return problems
-
-
-def _failure_to_load(name: str) -> str:
-    try:
-        ctypes.CDLL(name)
-    except OSError as error:
-        swallow(error)
-        return str(error)
-    return ""
 
 
 def list_devices() -> list[dict[str, str | None]]:

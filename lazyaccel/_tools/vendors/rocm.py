@@ -12,7 +12,7 @@ from ..._host import files, packages
 from ..._records import Build, Device, Inventory
 from ..environment import indexes, installers
 from . import _hsa
-from ._cards import how_to_allow, idle_cards
+from ._cards import how_to_allow, idle_cards, no_device, not_listed, switched_off
 from ._contract import NOT_LISTED, NUMBER, TEXT, BackendTools, Finding, Model, listing_of, look_up
 
 # The GPUs that run the code of another, under HSA_OVERRIDE_GFX_VERSION.
@@ -41,13 +41,13 @@ def diagnose(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]
         yield from idle_cards("rocm", _scan.cards(), ("amdgpu", "radeon"), _how_to_bind)
     elif inventory.state == "broken" and inventory.variables:
         advice = f"Unset {inventory.variables[0]}, or write gfx1030 as 10.3.0."
-        yield Finding("rocm", "broken", f"No device can be used: {inventory.reason}.", advice)
+        yield no_device("rocm", inventory, advice)
     elif inventory.state == "no-driver" and (cure := how_to_allow("amdgpu", _scan.cards())):
-        yield Finding("rocm", "no-driver", f"No device can be used: {inventory.reason}.", cure)
+        yield no_device("rocm", inventory, cure)
     elif builds and _missing.platform_without_files() and not inventory.devices:
-        problem = f"{builds[0].package} was built for ROCm, but {inventory.reason}."
-        code, is_fault = ("broken", True) if inventory.state == "broken" else ("unknown", False)
-        yield Finding("rocm", code, problem, _how_to_get_runtime(), is_fault)
+        yield not_listed("rocm", inventory, builds[0].package, _how_to_get_runtime())
+    elif builds and inventory.state == "absent":
+        yield from switched_off("rocm", "amdgpu")
 
 
 def explain(error: InitError) -> str:

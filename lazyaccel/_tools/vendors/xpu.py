@@ -10,7 +10,7 @@ from ..._host import files
 from ..._records import Build, Inventory
 from ..environment import indexes
 from . import _level_zero
-from ._cards import how_to_allow, idle_cards
+from ._cards import how_to_allow, idle_cards, no_device, not_listed
 from ._contract import NOT_LISTED, TEXT, BackendTools, Finding, Model, listing_of, look_up
 
 LIBRARIES = "xpu.missing_libraries"
@@ -28,17 +28,12 @@ def diagnose(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]
     if inventory.devices:
         yield from idle_cards("xpu", cards, _scan.DRIVERS, _how_to_bind)
     elif inventory.state == "no-driver" and cards:
-        problem = f"No device can be used: {inventory.reason}."
-        yield Finding("xpu", "no-driver", problem, _how_to_bind(cards[0]))
-    if not builds:
-        return
-    if not _missing.platform_without_files():
-        yield from _libraries() if inventory.devices else ()
-    elif not inventory.devices:
-        problem = f"{builds[0].package} was built for Intel's GPUs, but {inventory.reason}."
-        code, is_fault = ("broken", True) if inventory.state == "broken" else ("unknown", False)
-        advice = f"If this machine has one: {_how_to_get_runtime()}"
-        yield Finding("xpu", code, problem, advice, is_fault)
+        yield no_device("xpu", inventory, _how_to_bind(cards[0]))
+    if builds and inventory.devices and not _missing.platform_without_files():
+        yield from _libraries()
+    elif builds and not inventory.devices and _missing.platform_without_files():
+        advice = f"If this machine has an Intel GPU: {_how_to_get_runtime()}"
+        yield not_listed("xpu", inventory, builds[0].package, advice)
 
 
 def explain(error: InitError) -> str:

@@ -1,4 +1,4 @@
-"""What doctor finds wrong with NVIDIA's driver, and with a build that is too new for it."""
+"""What doctor finds wrong with NVIDIA's driver."""
 
 import os
 import re
@@ -7,35 +7,17 @@ import sys
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
-from ...._backends import _missing, cuda
+from ...._backends import _missing
 from ...._backends.cuda import _libcuda, _mask, _nvml, _scan
-from ...._backends.cuda._scan import major
 from ...._host import files, pci
 from ...._records import Build, Device, Inventory
 from ...environment import installers
-from .._cards import how_to_allow, idle_cards
+from .._cards import idle_cards, no_device, switched_off
 from .._contract import Finding
-from ._cures import (
-    REMEDIES,
-    START_THE_FABRIC,
-    WSL_LIBRARIES,
-    capabilities,
-    capability_at,
-    driver_cuda,
-    has_uvm,
-    how_to_get_driver,
-    how_to_get_libcuda,
-    how_to_match,
-    how_to_prefer_mounted,
-    how_to_revive,
-    how_to_upgrade,
-    is_antique,
-    replacement,
-)
+from . import _builds, _cures
+from ._cures import REMEDIES, WSL_LIBRARIES, how_to_get_libcuda, how_to_match, how_to_revive
 
 _UVM = "/dev/nvidia-uvm"
-
-
 #: NVML's reasons why CUDA cannot use a listed GPU: words that follow the GPU's name, and the cure.
 OBSTACLES = {
     "unlicensed": (
@@ -43,7 +25,10 @@ OBSTACLES = {
         "Put the licence server's token in /etc/nvidia/ClientConfigToken, and restart "
         "nvidia-gridd. `nvidia-smi -q` shows the licence's state.",
     ),
-    "no-fabric": ("waits for its NVLink fabric, so CUDA fails with error 802", START_THE_FABRIC),
+    "no-fabric": (
+        "waits for its NVLink fabric, so CUDA fails with error 802",
+        _cures.START_THE_FABRIC,
+    ),
     "prohibited": (
         "is in the compute mode that prohibits every CUDA process",
         "Run `sudo nvidia-smi --compute-mode=DEFAULT`.",
@@ -54,6 +39,10 @@ OBSTACLES = {
         "`sudo nvidia-smi --compute-mode=DEFAULT`.",
     ),
 }
+_WITHOUT_THE_STUB = (
+    "It is only for linking, and every call to it fails with error 34. Take its folder out of "
+    "LD_LIBRARY_PATH and /etc/ld.so.conf.d, and remove any link to it named libcuda.so.1."
+)
 # Snapshots from before 0.3.0 hold no "cause" beside NVML's error.
 _CAUSES_IN_OLD_SNAPSHOTS = {"cannot be imported": "no-bindings", "version mismatch": "mismatch"}
 
@@ -72,7 +61,7 @@ def diagnose(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]
     yield from found
     if inventory.devices:
         yield from _idle_cards()
-        yield from list(_too_new(inventory, builds)) or _bindings_too_new(inventory)
+        yield from _builds.too_new(inventory, builds)
         yield from _uvm_node()
     else:
         yield from _without_gpus(inventory, builds)
@@ -80,32 +69,19 @@ def diagnose(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]
 
 def _library(inventory: Inventory) -> Iterator[Finding]:
     library = _libcuda.find()
-    if library.state == "missing":
-        problem = f"The driver offers a GPU, but its library cannot be loaded: {library.detail}."
-        yield Finding("cuda", "library-missing", problem, how_to_get_libcuda())
-    elif library.state == "stub":
-        yield Finding(
-            "cuda",
-            "library-stub",
-            f"The loader's libcuda is {library.path}, the toolkit's stub. It is only for linking, "
-            "and every call to it fails with error 34.",
-            how_to_prefer_mounted()
-            or "Take the stub's folder out of LD_LIBRARY_PATH and /etc/ld.so.conf.d, and remove "
-            "any link to it named libcuda.so.1.",
-        )
+    if why := _libcuda.unusable(inventory):
+        if library.state == "missing":
+            code, advice = "library-missing", how_to_get_libcuda()
+        elif library.state == "stub":
+            code, advice = "library-stub", _cures.how_to_prefer_mounted() or _WITHOUT_THE_STUB
+        else:
+            code, advice = "library-mismatch", how_to_match()
+        driver = f"Driver {inventory.driver_version}" if inventory.driver_version else "The driver"
+        yield Finding("cuda", code, f"{driver} offers a GPU, but a program {why}.", advice)
     elif library.state != "found":
         problem = f"libcuda was not checked: {library.detail}."
         advice = "Run `lazyaccel verify` on that machine to see whether CUDA starts."
         yield Finding("cuda", "library-unknown", problem, advice, is_fault=False)
-    elif library.release and _libcuda.is_wsl():
-        problem = f"{library.path} is the Linux driver's libcuda, and WSL needs the Windows one."
-        yield Finding("cuda", "library-mismatch", problem, how_to_match())
-    elif why := _libcuda.mismatch(library, inventory):
-        problem = (
-            f"libcuda {library.release} ({library.path}) does not match the kernel module, "
-            f"{inventory.driver_version}: {why}."
-        )
-        yield Finding("cuda", "library-mismatch", problem, how_to_match())
 
 
 def _named(gpu: Device) -> str:
@@ -181,75 +157,20 @@ def _unknown_order() -> Finding:
 
 
 def _idle_cards() -> Iterator[Finding]:
-    listed = files.names(f"{_scan.PROC}/gpus")
-    # An antique beside a newer card is only there for the screen.
-    cards = [c for c in pci.displays(_scan.VENDOR) if not is_antique(capability_at(c))]
-    if listed:
-        cards = [card for card in cards if card not in listed]
-        yield from idle_cards("cuda", cards, ("nvidia",), lambda card: how_to_get_driver([card]))
-
-
-def _too_new(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]:
-    gpus = _scan.possibly_visible(inventory)
-    for build in builds:
-        # No driver would help one that has no code for the GPU.
-        if not build.toolkit or cuda.no_code(build, gpus):
-            continue
-        if objection := _libcuda.too_new(inventory, build.toolkit):
-            upgrade = how_to_upgrade(inventory, major(build.toolkit) or 0)
-        elif objection := _ptx_too_new(build, gpus):
-            upgrade = f"{how_to_upgrade(inventory, 0)} to one for CUDA {build.toolkit}"
-        else:
-            continue
-        advice, needed = replacement(inventory, build)
-        advice = f"{advice} " if advice and needed <= driver_cuda(inventory) else ""
-        advice += f"To keep this build, {upgrade}."
-        if _has_forward_compatibility(inventory):
-            advice += " On a data-centre GPU, NVIDIA's cuda-compat package also serves."
-        problem = f"{build.package} {objection}."
-        yield Finding("cuda", "build-too-new", problem, advice, package=build.package)
-
-
-def _bindings_too_new(inventory: Inventory) -> Iterator[Finding]:
-    version = installers.version_of("cuda-python")
-    if (needed := major(version) or 0) > (runs := driver_cuda(inventory)) and needed in cuda.OLDEST:
-        problem = (
-            f"cuda-python {version} is for CUDA {needed}, and the driver runs only CUDA {runs}. "
-            "Its driver API works, but its runtime API fails with error 35."
-        )
-        advice = f"{installers.install(f'cuda-python=={runs}.*')} That downgrades it. To keep it, "
-        advice += f"{how_to_upgrade(inventory, needed)}."
-        yield Finding("cuda", "build-too-new", problem, advice, is_fault=False)
-
-
-def _has_forward_compatibility(inventory: Inventory) -> bool:
-    """Whether a newer libcuda might run over this kernel module."""
-    is_server = not (_libcuda.is_wsl() or _libcuda.is_jetson() or _scan.consumer_gpu(inventory))
-    return files.platform() == "linux" and is_server
-
-
-def _ptx_too_new(build: Build, gpus: Sequence[Device]) -> str | None:
-    """A driver runs a later minor version's compiled code, but cannot compile its PTX."""
-    driver = _libcuda.find().cuda_version
-    compiled = build.replace(archs=tuple(a for a in build.archs or () if a.startswith("sm_")))
-    in_need = [gpu for gpu in gpus if cuda.can_run(build, gpu) and not cuda.can_run(compiled, gpu)]
-    if in_need and cuda.is_before(driver, build.toolkit):
-        return (
-            f"has only PTX for {in_need[0].arch}, from CUDA {build.toolkit}, and a driver for CUDA "
-            f"{driver} cannot compile that (error 222)"
-        )
-    return None
+    if listed := files.names(f"{_scan.PROC}/gpus"):
+        cards = [c for c in _cures.worth_driving(pci.displays(_scan.VENDOR)) if c not in listed]
+        yield from idle_cards("cuda", cards, ("nvidia",), lambda c: _cures.how_to_get_driver([c]))
 
 
 def _without_gpus(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]:
-    problem = f"No device can be used: {inventory.reason}."
-    if inventory.state == "no-driver" and any(map(is_antique, capabilities(inventory))):
+    cards = pci.displays(_scan.VENDOR)
+    if inventory.state == "no-driver" and cards and not _cures.worth_driving(cards):
         advice = "CUDA 11 dropped this GPU, so no driver would let today's frameworks use it."
-        yield Finding("cuda", "no-driver", problem, advice, is_fault=False)
+        yield no_device("cuda", inventory, advice).replace(is_fault=False)
     elif inventory.state == "no-driver":
-        yield Finding("cuda", "no-driver", problem, how_to_get_driver(pci.displays(_scan.VENDOR)))
+        yield no_device("cuda", inventory, _cures.how_to_get_driver(cards))
     elif inventory.state == "broken" and not inventory.lost:
-        yield Finding("cuda", "broken", problem, f"{how_to_revive()} {how_to_match()}")
+        yield no_device("cuda", inventory, f"{how_to_revive()} {how_to_match()}")
     elif inventory.state == "unknown" and _shows_only_the_hosts_files():
         problem = (
             "The kernel has NVIDIA GPUs, but neither their nodes nor the driver's libraries are "
@@ -264,14 +185,8 @@ def _without_gpus(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Fin
         problem = f"{builds[0].package} was built for CUDA, but {inventory.reason}."
         advice = "If this machine has an NVIDIA GPU, install NVIDIA's driver in Windows."
         yield Finding("cuda", "no-driver", problem, advice, is_fault=False)
-    elif inventory.state == "absent" and (cure := _how_to_switch_on(builds)):
-        problem = "No NVIDIA GPU is on the bus, but one may have been switched off."
-        yield Finding("cuda", "no-driver", problem, cure, is_fault=False)
-
-
-def _how_to_switch_on(builds: Sequence[Build]) -> str | None:
-    is_expected = builds or files.exists("/usr/bin/nvidia-smi")
-    return how_to_allow("nvidia", []) if is_expected else None
+    elif inventory.state == "absent" and (builds or files.exists("/usr/bin/nvidia-smi")):
+        yield from switched_off("cuda", "nvidia")
 
 
 def _is_unlinked_under_wsl() -> bool:
@@ -286,7 +201,7 @@ def _shows_only_the_hosts_files() -> bool:
 
 
 def _uvm_node() -> Iterator[Finding]:
-    if not has_uvm():
+    if not _cures.has_uvm():
         return
     if files.can_use(_UVM):
         yield from _stale_uvm_node()

@@ -1,15 +1,13 @@
-"""What to do about NVIDIA's driver on each platform, and which build suits which GPU."""
+"""What to do about NVIDIA's driver on each platform."""
 
 from collections.abc import Sequence
 
-from ...._backends.cuda import OLDEST, _libcuda, _scan, can_run, capability_of, is_before, runs
+from ...._backends.cuda import OLDEST, _libcuda, _scan
 from ...._backends.cuda._in_child import CuInitError
-from ...._backends.cuda._scan import FIRST_BRANCH, major
+from ...._backends.cuda._scan import major
 from ...._errors import InitError
 from ...._host import files, pci
-from ...._records import Build, Inventory
-from ...environment import indexes, installers
-from ...environment.indexes import TORCH_FAMILY, is_arm
+from ...._records import Inventory
 from .._cards import how_to_allow, how_to_get_regions
 
 _NIX_LIBRARIES = "/run/opengl-driver/lib"
@@ -26,7 +24,7 @@ _MOUNTED_LIBRARIES = (
     "/usr/lib64-nvidia",
     "/.singularity.d/libs",
 )
-_FERMI, _MAXWELL, _TURING, _BLACKWELL = (2, 0), (5, 0), (7, 5), (10, 0)
+_FERMI, _MAXWELL, TURING, _BLACKWELL = (2, 0), (5, 0), (7, 5), (10, 0)
 # The PCI ids of Fermi and all before it. Source: pci-ids.ucw.cz/read/PC/10de
 _FERMI_AND_OLDER = (
     range(1, 0x0E40),
@@ -41,7 +39,7 @@ START_THE_FABRIC = (
     "On the host, install the Fabric Manager of the driver's own version, and run "
     "`sudo systemctl start nvidia-fabricmanager`."
 )
-KERNEL_LOG = "`sudo dmesg | grep NVRM`"
+_KERNEL_LOG = "`sudo dmesg | grep NVRM`"
 REMEDIES = {
     "container": "Start it with `--gpus all` (Docker), `--device nvidia.com/gpu=all` (Podman), "
     "`--nv` (Apptainer) or a `nvidia.com/gpu` limit (Kubernetes).",
@@ -51,67 +49,41 @@ REMEDIES = {
     "leave MIG mode with `nvidia-smi -mig 0`.",
     "excluded": "Remove NVreg_ExcludedGpus from the options in /etc/modprobe.d, and reboot.",
 }
-# Given the major version of CUDA: what to install, and the distributions that must go first.
-_WHEELS = {
-    "jax": ("jax[cuda{0}]", "jax jax-cuda{0}-plugin jax-cuda{0}-pjrt"),
-    "cupy": ("cupy-cuda{0}x", "cupy-cuda{0}x cupy"),
-    "mlx": ("mlx[cuda{0}]", "mlx mlx-cuda-{0}"),
-    "tensorflow": ("tensorflow[and-cuda]", ""),
+# Why cuInit fails. Source: CUresult in NVIDIA's driver API reference.
+_ERRORS = {
+    2: "The driver could not reserve memory. Look for a `ulimit -v`, or a lack of RAM.",
+    46: "A GPU is busy or out of order. `nvidia-smi` shows its state and its users.",
+    101: f"The driver rejects a device. Try without {_scan.MASK} and {_scan.ORDER}. If that fails "
+    "too, `nvidia-smi` shows which GPU is out of order.",
+    102: "This virtual GPU has no licence. `nvidia-smi -q` shows the licence's state.",
+    304: "The system refused one of the driver's calls. Look for a seccomp filter or a sandbox "
+    "around this process.",
+    802: f"The GPUs wait for their NVSwitch fabric. {START_THE_FABRIC}",
+    **dict.fromkeys(
+        range(805, 811),
+        "The MPS server cannot take this process. Restart nvidia-cuda-mps-control, or point "
+        "CUDA_MPS_PIPE_DIRECTORY at an empty folder to go without it.",
+    ),
 }
-_ON_CONDA_FORGE = (*TORCH_FAMILY, "jax", "cupy", "tensorflow", "onnxruntime")
-
-
-# The driver
+_ERRORS_OF_UVM = {
+    3: "In a fresh process, this usually means that the nvidia_uvm module failed to set up HMM on "
+    "this kernel. On the host, put `options nvidia_uvm uvm_disable_hmm=1` in a file in "
+    "/etc/modprobe.d, and reboot.",
+    999: "The driver's state is bad, as it often is after a suspend. Close the programs that use "
+    "the GPU, and on the host run `sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm`. Otherwise "
+    f"see {_KERNEL_LOG} and reboot.",
+}
 
 
 def explain(error: InitError) -> str:
-    """Why cuInit fails. Source: CUresult in NVIDIA's driver API reference."""
-    match error.code if isinstance(error, CuInitError) else None:
-        case 2:
-            return "The driver could not reserve memory. Look for a `ulimit -v`, or a lack of RAM."
-        case 3 if has_uvm():
-            return (
-                "In a fresh process, this usually means that the nvidia_uvm module failed to set "
-                "up HMM on this kernel. On the host, put `options nvidia_uvm uvm_disable_hmm=1` "
-                "in a file in /etc/modprobe.d, and reboot."
-            )
-        case 46:
-            return "A GPU is busy or out of order. `nvidia-smi` shows its state and its users."
-        case 100:
-            return f"The driver could start no GPU. {how_to_revive()}"
-        case 101:
-            return (
-                f"The driver rejects a device. Try without {_scan.MASK} and {_scan.ORDER}. If "
-                "that fails too, `nvidia-smi` shows which GPU is out of order."
-            )
-        case 102:
-            return "This virtual GPU has no licence. `nvidia-smi -q` shows the licence's state."
-        case 304:
-            return (
-                "The system refused one of the driver's calls. Look for a seccomp filter or a "
-                "sandbox around this process."
-            )
-        case 802:
-            return f"The GPUs wait for their NVSwitch fabric. {START_THE_FABRIC}"
-        case 803:
-            return f"libcuda does not match the kernel module. {how_to_match()}"
-        case 804:
-            return (
-                "libcuda is newer than the kernel module, which only a data-centre GPU allows. "
-                f"{how_to_match()}"
-            )
-        case 805 | 806 | 807 | 808 | 809 | 810:
-            return (
-                "The MPS server cannot take this process. Restart nvidia-cuda-mps-control, or "
-                "point CUDA_MPS_PIPE_DIRECTORY at an empty folder to go without it."
-            )
-        case 999 if has_uvm():
-            return (
-                "The driver's state is bad, as it often is after a suspend. Close the programs "
-                "that use the GPU, and on the host run `sudo rmmod nvidia_uvm && sudo modprobe "
-                f"nvidia_uvm`. Otherwise see {KERNEL_LOG} and reboot."
-            )
-    return f"The driver refuses to start. {how_to_revive()}"
+    code = error.code if isinstance(error, CuInitError) else 0
+    if code == 803:
+        return f"libcuda does not match the kernel module. {how_to_match()}"
+    if code == 804:
+        why = "libcuda is newer than the kernel module, which only a data-centre GPU allows."
+        return f"{why} {how_to_match()}"
+    known = _ERRORS | _ERRORS_OF_UVM if has_uvm() else _ERRORS
+    return known.get(code) or f"The driver could start no GPU. {how_to_revive()}"
 
 
 def how_to_get_libcuda() -> str:
@@ -181,13 +153,12 @@ def how_to_get_driver(cards: Sequence[str]) -> str:
     if advice := how_to_allow("nvidia", cards) or _how_to_change_module(cards):
         return advice
     if _scan.kernel_version():
-        return f"{KERNEL_LOG} says why the driver left it. A new GPU often needs a newer driver."
-    known = sorted(filter(None, map(capability_at, cards)))
-    oldest = next((each for each in known if not is_antique(each)), _TURING)
+        return f"{_KERNEL_LOG} says why the driver left it. A new GPU often needs a newer driver."
+    oldest = min(filter(None, map(_capability_at, worth_driving(cards))), default=TURING)
     where = " on the host" if files.in_container() else ""
     return (
         f"Install NVIDIA's driver{where}{_driver_for(oldest)}, and reboot. If it is installed, "
-        f"{KERNEL_LOG} says why it did not load: often Secure Boot, or a kernel upgrade."
+        f"{_KERNEL_LOG} says why it did not load: often Secure Boot, or a kernel upgrade."
     )
 
 
@@ -195,7 +166,7 @@ def _driver_for(capability: tuple[int, int]) -> str:
     """Which driver a GPU needs, in words that follow "NVIDIA's driver"."""
     if capability < _MAXWELL:
         return " of branch 470, the last for this GPU"
-    if capability < _TURING:
+    if capability < TURING:
         return " of branch 580, the last for this GPU, with the proprietary kernel modules"
     return " with the open kernel modules, which this GPU needs" if capability >= _BLACKWELL else ""
 
@@ -210,7 +181,7 @@ def _how_to_change_module(cards: Sequence[str]) -> str | None:
         return None
     is_open = "Open Kernel Module" in banner if banner else None
     for card in cards:
-        if (capability := capability_at(card)) is None:
+        if (capability := _capability_at(card)) is None:
             continue
         first, last = _branches(capability)
         needs_open = capability >= _BLACKWELL or pci.device_id(card) in _GRACE_HOPPER
@@ -218,16 +189,16 @@ def _how_to_change_module(cards: Sequence[str]) -> str | None:
         if not first <= branch <= last:
             loaded = f"Driver {branch} is too {'old' if branch < first else 'new'} for"
             which = f" {first} or later{which}" if branch < first else which
-        elif is_open is not None and (capability < _TURING if is_open else needs_open):
+        elif is_open is not None and (capability < TURING if is_open else needs_open):
             loaded = f"The {'open' if is_open else 'proprietary'} kernel module cannot drive"
         else:
             continue
         advice = f"{loaded} the GPU at {card}. Install NVIDIA's driver{which}, and reboot."
-        known = filter(None, map(capability_at, pci.displays(_scan.VENDOR)))
-        every = [capability, *(each for each in known if not is_antique(each))]
+        others = map(_capability_at, worth_driving(pci.displays(_scan.VENDOR)))
+        every = [capability, *filter(None, others)]
         oldest, newest = min(every), max(every)
         if _branches(oldest)[1] < _branches(newest)[0] or (
-            oldest < _TURING and newest >= _BLACKWELL
+            oldest < TURING and newest >= _BLACKWELL
         ):
             advice += " No module drives both of this machine's generations, so choose one."
         elif branch > last and _branches(newest)[1] > last:
@@ -239,18 +210,20 @@ def _how_to_change_module(cards: Sequence[str]) -> str | None:
 def _branches(capability: tuple[int, int]) -> tuple[int, float]:
     """The first and the last branch of the driver that support a GPU."""
     first = next((n for oldest, n in _FIRST_BRANCHES if oldest <= capability), 0)
-    return first, 470 if capability < _MAXWELL else 580 if capability < _TURING else float("inf")
+    return first, 470 if capability < _MAXWELL else 580 if capability < TURING else float("inf")
 
 
-def capability_at(card: str) -> tuple[int, int] | None:
+def _capability_at(card: str) -> tuple[int, int] | None:
     pci_id = pci.device_id(card) or 0
     if any(pci_id in ids for ids in _FERMI_AND_OLDER):
         return _FERMI
     return _scan.of_chip(pci_id).get("capability")
 
 
-def is_antique(capability: tuple[int, int] | None) -> bool:
-    return capability is not None and capability < min(OLDEST.values())
+def worth_driving(cards: Sequence[str]) -> list[str]:
+    """Not a card from before CUDA 11, which is only there for the screen."""
+    oldest = min(OLDEST.values())
+    return [card for card in cards if (_capability_at(card) or oldest) >= oldest]
 
 
 def how_to_revive(cards: Sequence[str] | None = None) -> str:
@@ -261,7 +234,7 @@ def how_to_revive(cards: Sequence[str] | None = None) -> str:
     if cure := _how_to_change_module(cards) or how_to_get_regions(cards):
         return cure
     advice = (
-        f"{KERNEL_LOG} says why, as in RmInitAdapter or an Xid. Reboot, and if it comes back "
+        f"{_KERNEL_LOG} says why, as in RmInitAdapter or an Xid. Reboot, and if it comes back "
         "check the card's power and seating."
     )
     return "Restart the container. If that fails, on the host " * files.in_container() + advice
@@ -271,102 +244,11 @@ def has_uvm() -> bool:
     return files.platform() == "linux" and not (_libcuda.is_wsl() or _libcuda.is_jetson())
 
 
-# Builds
-
-
-def suggest_build(inventory: Inventory, build: Build) -> str:
-    """The build that has code for all these GPUs and runs on this driver, and how to get it."""
-    advice, cuda = replacement(inventory, build)
-    if cuda > driver_cuda(inventory):
-        return f"{advice} For that, first {how_to_upgrade(inventory, cuda)}."
-    return advice
-
-
-def replacement(inventory: Inventory, build: Build) -> tuple[str, int]:
-    """How to get the best build, and the major version of CUDA that it needs, or else 0."""
-    package, gpus, driver = build.package, capabilities(inventory), driver_cuda(inventory)
-    index = _torch_index(inventory) if package in TORCH_FAMILY else None
-    has_index = gpus and index and (major(index.toolkit) or 0) <= driver
-    if _libcuda.is_jetson() and not has_index:
-        return f"Install a build of {package} for this JetPack. The usual ones lack Jetsons.", 0
-    if files.platform() == "win32" and package in ("jax", "tensorflow", "mlx"):
-        return f"{package} has no CUDA build for Windows. Run it under WSL2.", 0
-    able = [cuda for cuda, oldest in OLDEST.items() if all(oldest <= gpu for gpu in gpus)]
-    if package in _WHEELS and package != "cupy":
-        able = [cuda for cuda in able if cuda >= 12]
-    if not able:
-        return "", 0
-    cuda = max((each for each in able if each <= driver), default=min(able))
-    names = indexes.family(package) if package in TORCH_FAMILY else [package]
-    if package in _ON_CONDA_FORGE and installers.is_condas(names[0]):
-        return installers.from_conda_forge(names, cuda), cuda
-    if index:
-        return indexes.from_index(package, index), major(index.toolkit) or 0
-    if package in TORCH_FAMILY and is_arm():
-        compiling = _how_to_compile(build, gpus)
-        return f"None of PyTorch's builds for ARM has code for this GPU. {compiling}", 0
-    present = major(build.toolkit)
-    if package in _WHEELS:
-        wanted, unwanted = _WHEELS[package]
-        in_the_way = unwanted.format(present).split() if present not in (None, cuda) else []
-        return installers.install(wanted.format(cuda), instead_of=in_the_way), cuda
-    if present and present in able and present <= driver:  # The toolkit is not what is wrong.
-        return _how_to_compile(build, gpus), 0
-    if package == "onnxruntime":
-        return f"Uninstall every onnxruntime, then install onnxruntime-gpu for CUDA {cuda}.", cuda
-    if build.archs and not any(can_run(build, gpu) for gpu in inventory.devices):
-        return _how_to_compile(build, gpus), 0
-    return f"Install a build of {package} for CUDA {cuda}.", cuda
-
-
-def _torch_index(inventory: Inventory) -> indexes.Index | None:
-    """The best index with code for all these GPUs, or else the one that asks least of a driver."""
-    gpus, fitting = capabilities(inventory), []
-    for index in indexes.CUDA:
-        archs = [
-            f"sm_{n}" for n in (index.on_arm if is_arm() or _libcuda.is_jetson() else index.on_x86)
-        ]
-        if "torchaudio" in indexes.family() and not index.has_torchaudio:
-            continue
-        if archs and all(any(runs(arch, gpu, index.toolkit) for arch in archs) for gpu in gpus):
-            fitting.append(index)
-    running = [each for each in fitting if (major(each.toolkit) or 0) <= driver_cuda(inventory)]
-    # A driver runs a later minor version too, but cannot compile its PTX.
-    newest = (_libcuda.newest_cuda(inventory) or "").removesuffix(".x")
-    whole = [each for each in running if not (each.is_retired or is_before(newest, each.toolkit))]
-    return next(iter(whole or running or fitting[::-1]), None)
-
-
-def _how_to_compile(build: Build, gpus: Sequence[tuple[int, int]]) -> str:
-    targets = ";".join("{}.{}".format(*gpu) for gpu in gpus)
-    compiling = f'compile it for "{targets}" (for a torch extension, in TORCH_CUDA_ARCH_LIST)'
-    codes = filter(None, map(capability_of, build.archs or ()))
-    if gpus and gpus[0] < min(codes, default=gpus[0]):
-        return f"Its kernels may need a newer GPU. If its manual lists this one, {compiling}."
-    return f"Look for another release of {build.package}, or {compiling}."
-
-
-def how_to_upgrade(inventory: Inventory, cuda: int) -> str:
-    if _libcuda.is_jetson():
-        return "upgrade JetPack"
-    whose = "the host's" if files.in_container() else "the"
-    whose = "the Windows" if _libcuda.is_wsl() else whose
-    branch = f" to {FIRST_BRANCH[cuda]} or later" if cuda in FIRST_BRANCH else ""
-    if branch and min(capabilities(inventory), default=_TURING) < _TURING:
-        branch += " (580 is the last for this GPU)"
-    return f"upgrade {whose} driver{branch}"
-
-
-def driver_cuda(inventory: Inventory) -> int:
-    return major(_libcuda.newest_cuda(inventory)) or max(OLDEST)
-
-
 def capabilities(inventory: Inventory) -> list[tuple[int, int]]:
     """Of the visible GPUs; without any, of those on the bus."""
     if inventory.devices:
         known = [gpu.capability for gpu in _scan.possibly_visible(inventory)]
     else:
-        known = [capability_at(card) for card in pci.displays(_scan.VENDOR)]
-        # An antique beside a newer card is only there for the screen.
-        known = [each for each in known if not is_antique(each)] or known
+        cards = pci.displays(_scan.VENDOR)
+        known = [_capability_at(card) for card in worth_driving(cards) or cards]
     return sorted(set(filter(None, known)))

@@ -9,7 +9,7 @@ from ...._backends import cuda
 from ...._backends.cuda import _in_child, _libcuda, _mask, _nvml, _scan
 from ...._records import Inventory, Record
 from .._contract import NUMBER, TEXT, BackendTools, Model, look_up
-from . import _advice, _cures
+from . import _advice, _builds, _cures
 from ._trap import CudaTrap
 
 _IDENTITY = {"name": TEXT, "uuid": TEXT, "memory": NUMBER, "free?": NUMBER}
@@ -173,7 +173,7 @@ TOOLS = BackendTools(
     explain=_cures.explain,
     newest_toolkit=_newest_toolkit,
     can_run=cuda.can_run,
-    suggest_build=_cures.suggest_build,
+    suggest_build=_builds.suggest_build,
     list_devices=_in_child.ask_driver,
     use_runtime=_use_runtime,
     model=lambda model, count: _model(model, ["H100"] * count),
