@@ -14,6 +14,8 @@ public way to add a start method. The tests run on every supported Python to not
 - `clean_workers` replaces `_default_context._default_context`, `ForkProcess._Popen`,
   `SemLock.__init__` and `ForkingPickler.dumps`.
 - A pin retires a running `forkserver._forkserver`, through its lock, pid and descriptor.
+- A claim wraps `os.setsid`, so that a daemon takes it along.
+- A worker wraps `builtins.__import__` while it runs the modules in `preload`.
 - `threading._register_atexit` finishes a `Pool`'s jobs at exit, and `Future._condition` is made
   safe against Ctrl-C.
 """

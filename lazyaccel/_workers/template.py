@@ -31,7 +31,7 @@ from .._child import Child, ChildError, describe_exit
 from .._errors import LazyAccelError
 from .._host.forks import after_fork, no_fork
 from .import_watch import with_packages
-from .launch import PINNED_VARIABLE
+from .marks import PINNED_VARIABLE
 from .preloading import Plan, search_path
 from .sending import (
     MOST_DESCRIPTORS,
@@ -356,10 +356,7 @@ class Forked:
 
     def close(self) -> None:
         """The worker takes this for its parent's end."""
-        if hasattr(self, "_socket"):
-            self._socket.close()
-
-    __del__ = close
+        self._socket.close()
 
     def _send_signal(self, number: int) -> None:
         if self.poll() is None:  # Once it has been reaped, its pid may be a stranger's.
@@ -429,8 +426,13 @@ def _instead(variables: Mapping[str, str]) -> dict[str, str | None]:
     return {**dict.fromkeys(os.environ), **variables}
 
 
+class _Socket(socket.socket):
+    __del__ = socket.socket.close  # A program need not close a Process, so this gives no warning.
+
+
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
-    ours, theirs = socket.socketpair()
+    plain, theirs = socket.socketpair()
+    ours = _Socket(fileno=plain.detach())
     ours.setblocking(True)  # whatever the program's default timeout is
     return ours, theirs
 

@@ -6,6 +6,7 @@ import multiprocessing
 import operator
 import os
 import signal
+import subprocess
 import sys
 import sysconfig
 import textwrap
@@ -22,7 +23,7 @@ from lazyaccel import LazyAccelError, Pool
 from lazyaccel._workers import pool as pool_module
 from support import children, needs
 from support.children import IMPORTABLE, is_running, started, until
-from support.running import program, run, shown
+from support.running import HOME, program, run, shown
 
 pytestmark = pytest.mark.slow
 
@@ -855,6 +856,20 @@ def test_a_prompt_that_follows_a_script_is_a_prompt(script):
     typed = "sys.modules['cloudpickle'] = None\nclass Typed: ...\n\n"
     typed += "print(Pool(1).submit(Typed).exception())\n"
     assert "Install cloudpickle" in run("-i", script(""), input=typed, env=IMPORTABLE).stdout
+
+
+@pytest.mark.wheels
+@pytest.mark.full
+def test_a_frozen_program_runs_its_scripts_functions(tmp_path):
+    (tmp_path / "app.py").write_text(
+        "import cloudpickle, lazyaccel\n"
+        "def job(): return 7\n"
+        "print(lazyaccel.Pool(1, preload=['json']).submit(job).result())"
+    )
+    options = ["--paths", HOME, "--exclude-module", "numpy"]
+    done = run("-m", "PyInstaller", *options, "app.py", cwd=tmp_path, timeout=170)
+    assert done.returncode == 0, done.stderr
+    assert subprocess.check_output([tmp_path / "dist/app/app"], text=True) == "7\n"
 
 
 def test_without_cloudpickle_a_function_of_the_prompt_gets_advice():
