@@ -2,7 +2,7 @@
 
 import multiprocessing
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from importlib import import_module
 from multiprocessing import context, pool, resource_tracker, util
@@ -95,16 +95,14 @@ class TemplateProcess(context.SpawnProcess):
         return object.__new__, (context.SpawnProcess,), {**vars(self), "_start_method": None}
 
 
-def start(
-    process: object, settings: Settings, template: Any, dumps: Callable[[object], bytes] = pickled
-) -> Any:
+def start(process: object, settings: Settings, template: Any) -> Any:
     """Run a Process in a worker of this template, and return the worker."""
     util._flush_std_streams()  # type: ignore[attr-defined, unused-ignore]
     descriptors: Any = _Descriptors(resource_tracker.getfd())
     outer = context.get_spawning_popen()  # This may be a signal handler's start().
     context.set_spawning_popen(descriptors)
     try:
-        message = dumps(process)
+        message = pickled(process)
     finally:
         context.set_spawning_popen(outer)
     return template.start_process(settings, message, descriptors.passed)
