@@ -114,7 +114,7 @@ def _is_ordinary(model: Any) -> bool:
         torch.__future__.get_swap_module_params_on_conversion()
         or torch.__future__.get_overwrite_module_params_on_conversion()
         or any(type(each)._apply is not torch.nn.Module._apply for each in model.modules())
-        or any(isinstance(each, torch.jit.ScriptModule) for each in model.modules())
+        or any(isinstance(each, getattr(torch.jit, "ScriptModule", ())) for each in model.modules())
     )
 
 
@@ -278,7 +278,10 @@ def _add_guards() -> None:
     torch.nn.Parameter.data = property(data.__get__, set_data)
     _undo.append(partial(delattr, torch.nn.Parameter, "data"))
     for path, _, name in (f"torch.{each}".rpartition(".") for each in _MUST_PAY.split()):
-        guard = Interception(resolve_name(path), name)
+        try:
+            guard = Interception(resolve_name(path), name)
+        except AttributeError:  # torch is giving up TorchScript.
+            continue
         guard.begin(partial(pay_first, guard.original))
         # torch.compile knows this function as whatever stands here when it is first imported.
         if name != "_make_subclass" or "torch._dynamo" in sys.modules:
