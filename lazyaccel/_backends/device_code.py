@@ -222,7 +222,7 @@ def _archs(binary: Binary, place: range, layout: str | None, most: int | None) -
     try:
         units = _units(binary, place, FORMATS[layout]) if layout else iter(())
         return set().union(*islice(units, most)) or None
-    except (ValueError, struct.error):
+    except (DamagedError, UnicodeError, struct.error):
         return None
 
 
@@ -332,7 +332,7 @@ def _unpack_start(packed: bytes, method: int) -> bytes:
     except Exception as error:  # Each module has an error of its own.
         swallow(error)
         raise DamagedError from error
-    raise ValueError("no zstd module is installed")
+    raise DamagedError("no zstd module is installed")
 
 
 def zstd_module() -> "hints.Any":
