@@ -42,7 +42,7 @@ _posix: Any = sys.modules.get("posix")
 _signal: Any = import_module("_signal")
 _with_gil: Any = CAN_COPY and ctypes.PyDLL(None, use_errno=True)
 _SYS_CLONE = {"x86_64": 56, "aarch64": 220, "ppc64le": 120}
-_FUTEX_WAITS = ("0x80", "0x89", "0x189")  # the private ones, which no other process can end
+_FUTEX_WAITS = ("0x80", "0x89", "0x189", "0x109")  # for a private lock, or for a thread's end
 _PR_SET_PDEATHSIG, _PR_GET_TID_ADDRESS = 1, 40
 _CLONE_CHILD_SETTID, _WALL = 0x1000000, 0x40000000
 _EXIT_GRACE = 5.0  # seconds, since a driver takes a while to let go of its GPUs

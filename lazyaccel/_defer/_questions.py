@@ -144,9 +144,9 @@ class Package:
         """In a copy: the usual questions, since another start of the driver can take seconds."""
         devices = 0
         for name, question in self.questions.items():
-            when = question.entry.ahead
-            calls = [()] if when == "once" else [(i,) for i in range(devices)]
-            for args in () if when == "never" else calls:
+            each = [(index,) for index in range(devices)]
+            calls: Any = {"once": [()], "for each device": each, "for the first device": each[:1]}
+            for args in calls.get(question.entry.ahead, ()):
                 outcome = Outcome.of(partial(question.compute, *args))
                 yield (name, _key(args, {})), outcome
                 if question.entry.is_the_count and not outcome.traceback:
@@ -241,9 +241,9 @@ class Question:
                 _drop_the_uninherited()
                 self.package.debts().pop(self.name, None)
                 Outcome.of(catch_up)
-            if _is_sound(outcome := Outcome.of(compute)):
-                yield outcome, [each.is_set_up() for each in others]
-                yield from self.package.ask_ahead() if ahead else ()
+            _check(outcome := Outcome.of(compute))
+            yield outcome, [each.is_set_up() for each in others]
+            yield from self.package.ask_ahead() if ahead else ()
 
         (outcome, were_set_up), *usual = _copy.in_a_copy(work, sealed=True) or [(None, ())]
         for other in compress(others, were_set_up):  # The function asked that package in turn.
@@ -263,12 +263,14 @@ class Question:
         }
 
 
-def _is_sound(outcome: Outcome) -> bool:
-    """In a copy: whether the outcome owes nothing to its being a copy, or to a passing shortage."""
+def _check(outcome: Outcome) -> None:
+    """End the copy if its outcome may owe something to its being a copy, or to a shortage."""
     error = outcome.traceback and outcome.pickled and outcome.load()
     is_refused = isinstance(error, OSError) and error.errno
     is_late = type(error).__name__ == "TimeoutError"  # It may have waited for another thread.
-    return not (is_refused or is_late or _seal.has_used_a_decoy() or _seal.is_near_a_limit())
+    if is_refused or is_late or _seal.has_used_a_decoy() or _seal.is_near_a_limit():
+        debug("this copy needed something of the program's, or is near a limit")
+        raise SystemExit
 
 
 def locate(module: str, path: str) -> tuple[object, str]:
@@ -333,12 +335,8 @@ def drain(items: list[Any]) -> Iterator[Any]:
             yield items.pop()
 
 
-def _certain(signs: dict[str, Sign]) -> set[str]:
-    return {name for name, sign in signs.items() if sign.stage != "uncertain"}
-
-
 def _end_the_started(signs: dict[str, Sign]) -> None:
-    started = _certain(signs)
+    started = {name for name, sign in signs.items() if sign.stage != "uncertain"}
     for package in packages if started else ():
         if started.intersection(package.row.backends or started):
             package.end()

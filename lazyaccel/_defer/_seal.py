@@ -1,6 +1,5 @@
 """Keeps a question's copy from what it shares with the program, and notices when that mattered."""
 
-import _socket
 import ctypes
 import os
 import re
@@ -8,11 +7,13 @@ import signal
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from .._host.process import Process
 
+_socket: Any = import_module("_socket")  # beneath `socket`, which gevent patches
 libc: Any = sys.platform == "linux" and ctypes.CDLL(None, use_errno=True)
 
 # What a vendor's management library may have opened: a device node, or ROCm's locks.
@@ -23,7 +24,7 @@ _MFD_CLOEXEC = _PROT_READ = 1
 
 # The decoys: an empty file, and the two ends of a socket that has nothing to say.
 _file = -1
-_socket_ends: tuple[_socket.socket, ...] = ()
+_socket_ends: tuple[Any, ...] = ()
 
 
 def memory_file() -> int:
@@ -34,6 +35,7 @@ def memory_file() -> int:
 
 def seal(own: int) -> None:
     _replace_descriptors(own)
+    _forget_blas_threads()
     # A write to shared memory, such as SQLite's index of its log, now ends the copy with no dump.
     for number in (signal.SIGSEGV, signal.SIGABRT):
         libc.signal(number, libc._exit)
@@ -42,11 +44,16 @@ def seal(own: int) -> None:
         if not _A_DRIVERS.match(path):
             start, size = int(first, 16), int(last, 16) - int(first, 16)
             libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(size), _PROT_READ)
-    # Without its fork handler, OpenBLAS would hand work to threads that are not there.
+
+
+def _forget_blas_threads() -> None:
+    """OpenBLAS would hand them work, or wait for their end when the driver starts a helper."""
     process = Process()
     for library in map(process.handle, process.libraries("libopenblas", "libscipy_openblas")):
         for name in ("openblas_set_num_threads", "scipy_openblas_set_num_threads"):
             getattr(library, name, getattr(library, f"{name}64_", bool))(1)
+        if hasattr(library, "blas_server_avail"):
+            ctypes.c_int.in_dll(library, "blas_server_avail").value = 0  # type: ignore[arg-type]
 
 
 def _replace_descriptors(own: int) -> None:

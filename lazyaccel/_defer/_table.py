@@ -19,7 +19,7 @@ class Function(Record):
     #: only checks, and which each process repeats when it starts the runtime.
     kind: "Literal['lasting', 'idle', 'fresh', 'setting']" = "lasting"
     #: How the first copy calls it unasked, since another start of the driver can take seconds.
-    ahead: "Literal['never', 'once', 'for each device']" = "never"
+    ahead: "Literal['never', 'once', 'for each device', 'for the first device']" = "never"
     is_the_count: bool = False
     #: Its module, if that is not the row's.
     module: str = ""
@@ -58,7 +58,8 @@ _TORCH_DEVICE = (
     Function("reset_accumulated_host_memory_stats", "idle"),
     Function("memory_snapshot", "idle"),
     Function("get_sync_debug_mode", "idle"),
-    Function("get_per_process_memory_fraction", "idle", ahead="for each device"),
+    # It may switch to its device, and so make a context on a GPU that the program never uses.
+    Function("get_per_process_memory_fraction", "idle", ahead="for the first device"),
     Function("mem_get_info", "fresh"),
     Function("set_per_process_memory_fraction", "setting"),
 )

@@ -140,7 +140,7 @@ class _DeviceModule:
 
     def _put_by_index(self, question: Question, *args: object, **kwargs: object) -> object:
         """None, "cuda" and 0 are one device, whose answer the first copy has given already."""
-        takes_a_device = question.entry.ahead == "for each device"
+        takes_a_device = question.entry.ahead.endswith("device")
         if takes_a_device and len(args) + len(kwargs) <= 1 and set(kwargs) <= {"device"}:
             device = args[0] if args else kwargs.get("device")
             if index_of := getattr(self.module, "_get_device_index", None):

@@ -75,10 +75,11 @@ def test_a_question_that_uses_the_hosts_files_is_put_to_the_host(tmp_path):
     """
     code = """
         print("host", file=out)
-        show([question(0), question(1), question(2), source.tell(), out.seek(0) or out.read()])
+        found = [forked(lambda: question(1)), forked(lambda: question(2)), question(0)]
+        show([*found, source.tell(), out.seek(0) or out.read()])
     """
     plain, deferred = both(definitions, code, cwd=tmp_path)
-    assert (deferred, plain[2:]) == (plain, [[[7]], 5, "host\nquestion\n"])
+    assert (deferred, plain[1:]) == (plain, [[[7]], None, 5, "host\nquestion\n"])
 
 
 @pytest.mark.parametrize("threads", [0, 1], ids=["alone", "beside its driver's thread"])
@@ -113,12 +114,15 @@ def test_a_question_does_not_wait_for_a_full_stdout():
     assert shown(BEGINNING, "question = lambda: is_a_copy()", DEFER, code) == [True, True]
 
 
-def test_a_question_may_multiply_matrices():
+def test_a_question_may_multiply_matrices_and_start_a_helper():
+    """NVIDIA's driver may fork too, which runs OpenBLAS's fork handler."""
     needs.module("numpy")
     definitions = """
-        import numpy
+        import numpy, subprocess
         matrix = numpy.ones((400, 400))
-        question = lambda: [(matrix @ matrix)[0, 0], is_a_copy()]
+        def question():
+            subprocess.run(["true"], preexec_fn=int)
+            return [(matrix @ matrix)[0, 0], is_a_copy()]
         question()
     """
     found = both(definitions, "show(question())", env={"OPENBLAS_NUM_THREADS": 2})
@@ -222,6 +226,15 @@ def test_a_question_that_writes_to_shared_memory_is_put_to_the_host(tmp_path):
         show([rows, calls.value, [name for name in os.listdir() if ".db" not in name]])
     """
     assert both(definitions, code, cwd=tmp_path) == [[[[1]], 1, []]] * 2
+
+
+def test_a_question_that_went_astray_is_not_put_to_a_copy_again(tmp_path):
+    definitions = """
+        out = open("out", "wb", buffering=0)
+        question = lambda: os.makedirs(str(os.getpid()), exist_ok=True) or out.write(b"x")
+    """
+    code = "show([question(), question(), question(), len(os.listdir())])"
+    assert shown(BEGINNING, definitions, DEFER, code, cwd=tmp_path) == [1, 1, 1, 3]
 
 
 def test_a_question_may_read_shared_memory():
