@@ -69,7 +69,9 @@ def diagnose(inventory: Inventory, builds: Sequence[Build]) -> Iterator[Finding]
 
 def _library(inventory: Inventory) -> Iterator[Finding]:
     library = _libcuda.find()
-    if why := _libcuda.unusable(inventory):
+    is_suspect = _libcuda.mismatch(library, inventory) or (library.release and _libcuda.is_wsl())
+    looks_sound = library.state == "found" and not is_suspect and _scan.vouched_for(inventory)
+    if why := not looks_sound and _libcuda.unusable(inventory):  # That may start the driver.
         if library.state == "missing":
             code, advice = "library-missing", how_to_get_libcuda()
         elif library.state == "stub":
