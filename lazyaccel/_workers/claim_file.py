@@ -50,14 +50,14 @@ class ClaimFile:
             if os.path.samestat(os.fstat(self._file), os.stat(self._path)):
                 return
         except OSError as error:
-            swallow(error)
+            swallow(error, strict=True)
         with suppress(FileExistsError):
             os.close(os.open(self._path, os.O_CREAT | os.O_EXCL))
             os.chmod(self._path, 0o666)
         self._file = first = os.open(self._path, os.O_RDWR)
         if sys.platform != "win32":
             try:
-                self._lock(_TRIAL)
+                _lock(self._file, _TRIAL)
                 self.release(_TRIAL)
             except OSError:
                 self._file = -1
@@ -72,7 +72,7 @@ class ClaimFile:
         """Lock a byte, unless another process has it."""
         if byte in self.anchored:
             return True
-        if not self._lock(byte):
+        if not _lock(self._file, byte):
             return False
         if is_taken := self._has_anchor_apart(byte, 1):
             self.release(byte)
@@ -81,38 +81,18 @@ class ClaimFile:
     def hold(self, wanted: set[int], *, for_forks: bool = False) -> None:
         """Lock bytes so that relatives can hold them too. On Windows only the first of them can."""
         for byte in wanted:
-            self._lock(byte, is_shared=True)
+            _lock(self._file, byte, is_shared=True)
         if for_forks or not wanted <= self.anchored:
             path = _USUAL_ANCHORS if self._path == _USUAL_FILE else self._path
             try:
                 self.anchored |= _anchor(path, wanted, for_forks)
             except OSError as error:  # The record locks must do.
-                swallow(error)
+                swallow(error, strict=True)
             for byte in wanted | self.anchored:  # Closing the anchor's descriptor may end them.
-                self._lock(byte, is_shared=True)
-
-    def _lock(self, byte: int, is_shared: bool = False) -> bool:
-        try:
-            if sys.platform == "win32":
-                os.lseek(self._file, byte, os.SEEK_SET)
-                msvcrt.locking(self._file, msvcrt.LK_NBLCK, 1)
-            else:
-                kind = fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX
-                fcntl.lockf(self._file, kind | fcntl.LOCK_NB, 1, byte)
-        except OSError as error:
-            swallow(error)
-            # Wine leaves errno as it was.
-            if sys.platform == "win32" or isinstance(error, BlockingIOError | PermissionError):
-                return False
-            raise
-        return True
+                _lock(self._file, byte, is_shared=True)
 
     def release(self, byte: int) -> None:
-        if sys.platform == "win32":
-            os.lseek(self._file, byte, os.SEEK_SET)
-            msvcrt.locking(self._file, msvcrt.LK_UNLCK, 1)
-        else:
-            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, byte)
+        _unlock(self._file, byte)
 
     def is_taken(self, start: int, length: int = 1) -> bool:
         return _is_locked(self._file, start, length) or self._has_anchor_apart(start, length)
@@ -125,13 +105,13 @@ class ClaimFile:
             with open(_USUAL_ANCHORS, "rb", buffering=0) as anchors:
                 return _is_locked(anchors.fileno(), start, length)
         except OSError as error:
-            swallow(error)
+            swallow(error, strict=True)
             return False
 
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Windows can ask only by locking, which others would take for a claim. So it waits."""
-        while sys.platform == "win32" and not self._lock(_TURN):
+        while sys.platform == "win32" and not _lock(self._file, _TURN):
             time.sleep(0.005)
         try:
             yield
@@ -152,7 +132,7 @@ def opened(*, may_hold_locks: bool) -> ClaimFile:
             _files[path].open(may_hold_locks)
             return _files[path]
         except OSError as error:  # gVisor's /dev/full takes no locks, for one.
-            swallow(error)
+            swallow(error, strict=True)
             failure = error
     raise LazyAccelError(
         f"cannot keep claims in {path!r}: {failure.strerror}. "
@@ -171,40 +151,59 @@ def _paths() -> Iterator[str]:
     yield os.path.join(tempfile.tempdir or "/tmp", "lazyaccel-claims")
 
 
+def _lock(file: int, start: int, length: int = 1, *, is_shared: bool = False) -> bool:
+    try:
+        if sys.platform == "win32":
+            os.lseek(file, start, os.SEEK_SET)
+            msvcrt.locking(file, msvcrt.LK_NBLCK, length)
+        else:
+            kind = fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX
+            fcntl.lockf(file, kind | fcntl.LOCK_NB, length, start)
+    except OSError as error:
+        swallow(error)
+        # Wine leaves errno as it was.
+        if sys.platform == "win32" or isinstance(error, BlockingIOError | PermissionError):
+            return False
+        raise
+    return True
+
+
+def _unlock(file: int, start: int, length: int = 1) -> None:
+    if sys.platform == "win32":
+        os.lseek(file, start, os.SEEK_SET)
+        msvcrt.locking(file, msvcrt.LK_UNLCK, length)
+    else:
+        fcntl.lockf(file, fcntl.LOCK_UN, length, start)
+
+
 def _is_locked(file: int, start: int, length: int) -> bool:
     """Ask without locking, so that a process which is stopped as it waits is in nobody's way."""
     if sys.platform == "win32":
-        os.lseek(file, start, os.SEEK_SET)
-        try:
-            msvcrt.locking(file, msvcrt.LK_NBLCK, length)
-        except OSError as error:
-            swallow(error)
-            return True
-        msvcrt.locking(file, msvcrt.LK_UNLCK, length)
-        return False
-    if sys.platform == "linux":
+        if is_free := _lock(file, start, length):
+            _unlock(file, start, length)
+    elif sys.platform == "linux":
         asked = struct.pack(_LINUX_FLOCK, fcntl.F_WRLCK, os.SEEK_SET, start, length, 0)
         kind, *_ = struct.unpack(_LINUX_FLOCK, fcntl.fcntl(file, fcntl.F_GETLK, asked))
+        is_free = kind == fcntl.F_UNLCK
     else:
         asked = struct.pack(_BSD_FLOCK, start, length, 0, fcntl.F_WRLCK, os.SEEK_SET, 0)
         *_, kind, _, _ = struct.unpack(_BSD_FLOCK, fcntl.fcntl(file, fcntl.F_GETLK, asked))
-    return bool(kind != fcntl.F_UNLCK)
+        is_free = kind == fcntl.F_UNLCK
+    return not is_free
 
 
 def _anchor(path: str, wanted: set[int], for_forks: bool) -> set[int]:
     """Return the bytes that it has anchored: all or none."""
-    if sys.platform != "linux":
-        return set()
-    # The mmap module would keep a descriptor, and refuses an empty file.
-    libc, one_page = ctypes.CDLL(None), ctypes.c_size_t(1)
-    libc.mmap.restype = ctypes.c_ssize_t
-    with no_fork, open(path, "rb", buffering=0) as file:
-        for byte in wanted:
-            lock = struct.pack(_LINUX_FLOCK, fcntl.F_RDLCK, os.SEEK_SET, byte, 1, 0)
-            fcntl.fcntl(file, fcntl.F_OFD_SETLK, lock)
-        address = libc.mmap(None, one_page, 0, mmap.MAP_PRIVATE, file.fileno(), ctypes.c_long(0))
-        if address == -1:
-            return set()
-        if not for_forks:
-            libc.madvise(ctypes.c_void_p(address), one_page, mmap.MADV_DONTFORK)
-    return wanted
+    if sys.platform == "linux":
+        # The mmap module would keep a descriptor, and refuses an empty file.
+        libc, size, offset = ctypes.CDLL(None), ctypes.c_size_t(1), ctypes.c_long(0)
+        libc.mmap.restype = ctypes.c_ssize_t
+        with no_fork, open(path, "rb", buffering=0) as file:
+            for byte in wanted:
+                lock = struct.pack(_LINUX_FLOCK, fcntl.F_RDLCK, os.SEEK_SET, byte, 1, 0)
+                fcntl.fcntl(file, fcntl.F_OFD_SETLK, lock)
+            if (address := libc.mmap(None, size, 0, mmap.MAP_PRIVATE, file.fileno(), offset)) != -1:
+                if not for_forks:
+                    libc.madvise(ctypes.c_void_p(address), size, mmap.MADV_DONTFORK)
+                return wanted
+    return set()

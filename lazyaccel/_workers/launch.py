@@ -24,16 +24,8 @@ from .._host.cache import cached_until_variables_change
 from .._records import Device, Inventory
 from .._words import counted
 from . import ranks
-from .marks import (
-    PINNED_VARIABLE as PINNED_VARIABLE,
-    Mark,
-    launch_digest,
-    mark_in_force,
-    mark_variable,
-    pinned_variables as pinned_variables,
-    without_peers,
-)
-from .masks import in_order, mask_for as mask_for
+from .marks import Mark, launch_digest, mark_in_force, mark_variable, without_peers
+from .masks import in_order
 from .ranks import FLUX, SLURM, TORCHRUN
 
 
@@ -388,6 +380,6 @@ def bind_cpus(backend: str | None = None) -> str | None:
     try:
         os.sched_setaffinity(0, near)
     except OSError as error:  # A sandbox may forbid it.
-        swallow(error)
+        swallow(error, strict=True)
         return f"the system refused: {error.strerror}"
     return None

@@ -252,7 +252,7 @@ def _reads_a_terminal(pid: int | None) -> bool | None:
     try:
         return os.readlink(f"/proc/{pid}/fd/0").startswith("/dev/pts/") if pid else None
     except OSError as error:
-        swallow(error)
+        swallow(error, strict=True)
         return None
 
 
@@ -269,5 +269,5 @@ def _read(process: str, name: str) -> str | None:
         with open(f"/proc/{process}/{name}", "rb") as file:
             return os.fsdecode(file.read())
     except OSError as error:
-        swallow(error)
+        swallow(error, strict=True)
         return None

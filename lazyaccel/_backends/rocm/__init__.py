@@ -33,7 +33,7 @@ class Rocm(Backend):
         try:
             overrides = _scan.node_overrides()
         except OSError as error:  # With no descriptor left, the scan will fail and keep nothing.
-            swallow(error)
+            swallow(error, strict=True)
             overrides = ()
         return (_scan.OVERRIDE, _scan.DXG_DETECTION, *overrides)
 

@@ -71,7 +71,7 @@ def _load() -> ctypes.CDLL:
     try:
         loaded = Process().libraries(_HSA)
     except OSError as error:
-        swallow(error)
+        swallow(error, strict=True)
         loaded = []
     bundled = [
         f"{folder}/lib/{name}"
