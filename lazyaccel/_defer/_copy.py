@@ -69,7 +69,7 @@ def in_a_copy(work: Callable[[], Iterable[Item]], *, sealed: bool) -> list[Item]
                 why = copy.ending or f"gave no answer in {seconds:g} s"
                 messages = list(copy.messages())
         except OSError as error:
-            swallow(error)
+            swallow(error, strict=True)
             raise CopyError(f"the copy of this process could not be made: {error}") from None
         items = [item for message in messages for item in message or ()]
         if items or None in messages:
@@ -202,7 +202,7 @@ def _calls_if_blocked(pid: int) -> list[bytes]:
             return []
         calls = [(each / "syscall").read_bytes() for each in Path(f"/proc/{pid}/task").iterdir()]
     except OSError as error:
-        swallow(error)
+        swallow(error, strict=True)
         return []
     return [] if b"running\n" in calls else calls
 
@@ -219,7 +219,7 @@ def _bare_fork() -> Callable[[], int]:
         words = map(ctypes.c_long, (number, _CLONE_CHILD_SETTID, 0, 0))
         return partial(_with_gil.syscall, *words, thread_id, thread_id)  # Its place varies.
     if not hasattr(_with_gil, "_Fork"):  # before glibc 2.34
-        raise OSError("this C library has no _Fork")
+        raise CopyError("this process cannot be copied: its C library has no _Fork")
     return _with_gil._Fork  # type: ignore[no-any-return]
 
 
@@ -240,7 +240,7 @@ def _fork(fork: Callable[[], int], pid: list[int]) -> None:
     state, interpreter = api("PyThreadState_Get")(), api("PyInterpreterState_Main")()
     links = 2 * ctypes.sizeof(ctypes.c_void_p)
     if ctypes.c_void_p.from_address(state + links).value != interpreter:
-        raise OSError("only the main interpreter can fork")
+        raise CopyError("this process cannot be copied: only the main interpreter can fork")
     pause, resume = (
         api(name, 1) if hasattr(_with_gil, name) else bool
         for name in ("_PyEval_StopTheWorld", "_PyEval_StartTheWorld")  # where there is no GIL

@@ -176,7 +176,7 @@ class Question:
             outcome = self._outcome(args, kwargs)
             value: Any = outcome and outcome.load()
         except (CopyError, VariableError, OSError) as error:
-            swallow(error)
+            swallow(error, strict=True)
             outcome, self._has_failed = None, True  # The next copy would most likely fail too.
         debug(f"{self.name} is {'let through' if outcome is None else 'deferred'}")
         if outcome is None:
@@ -325,7 +325,7 @@ def catch_up(only: Package | None = None) -> None:
                     debug(f"catching up on {name}")
                     debt[0]()
             except Exception as error:  # The use that follows will have the better error.
-                swallow(error)
+                swallow(error, strict=True)
 
 
 def drain(items: list[Any]) -> Iterator[Any]:

@@ -97,7 +97,7 @@ class Outcome(Record):
         try:
             return pickle.loads(self.pickled)
         except Exception as error:  # Unpickling runs the package's code.
-            swallow(error)
+            swallow(error, strict=True)
             raise CopyError(f"the copy's answer cannot be unpickled: {error!r}") from error
 
     def tell(self) -> None:

@@ -189,7 +189,7 @@ def test_a_host_may_reap_every_child(handler):
     assert shown(ASK, HAS_CHILDREN, code) == [0, 1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("kind", ["KeyboardInterrupt", "TimeoutError"])
+@pytest.mark.parametrize("kind", ["KeyboardInterrupt", "TimeoutError", "OSError"])
 def test_the_hosts_exception_ends_the_copy(kind):
     code = f"""
         def interrupt(number, frame):
