@@ -96,11 +96,11 @@ def _noting(tell: Tell) -> int:
     noted: dict[str, _Places] = {}
     once = map(list.pop, [[places]])  # Otherwise the iterators would keep the frames alive.
     note: object = kept(partial(list, map(noted.__setitem__, ["stack"], map(list, once))))
-    _notes.append((tell, noted))
 
     end = _step(python.PyGILState_Release, state, then=_pending(catch_up))
     noting = _step(python.PyObject_CallNoArgs, id(note), then=end)
     looking = _step(python.PyEval_GetFrame, into=frame, then=noting, otherwise=end)
+    _notes.append((tell, noted))
     # Once there has been a subinterpreter, every thread is said to hold the GIL.
     return _step(python.PyGILState_Ensure, into=state, then=looking)
 
@@ -160,7 +160,7 @@ def _step(
     It hands its own arguments on to `then`, by default a function that returns non-zero; or to
     `otherwise`, if there is one and the result is 0.
     """
-    if sys.platform != "linux" or (code := _CODE.get(os.uname().machine)) is None:
+    if sys.platform != "linux" or os.uname().machine not in _CODE:
         raise OSError("catching a native call needs Linux on x86-64 or ARM64")
     libc = ctypes.CDLL(None, use_errno=True)
     then = then or libc.getpagesize
@@ -168,7 +168,7 @@ def _step(
     result = ctypes.addressof(kept(c_void_p() if into is None else into))
     words = function, source, second, 0, result, then, otherwise or then
     page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
-    page.write(bytes.fromhex(code))
+    page.write(bytes.fromhex(_CODE[os.uname().machine]))
     page.write(struct.pack("<7Q", *(ctypes.cast(each, c_void_p).value or 0 for each in words)))
     start = kept(ctypes.c_char.from_buffer(page))
     if libc.mprotect(ctypes.byref(start), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC):
