@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md, and what a maintainer checks before adopting the package."""
+"""The architecture's rules, and what a maintainer checks before adopting the package."""
 
 import ast
 import graphlib
@@ -15,6 +15,7 @@ import pytest
 
 import lazyaccel
 import lazyaccel.testing
+from lazyaccel import _typed
 from lazyaccel._backends import registry
 from lazyaccel._backends.catalogue import CATALOGUE
 from lazyaccel._child import Answer
@@ -30,47 +31,99 @@ FILES = {
     for path in (HOME / "lazyaccel").rglob("*.py")
 }
 TREES = {name: ast.parse(path.read_text(encoding="utf-8")) for name, path in FILES.items()}
-TYPES_ONLY = ("lazyaccel._typed",)
-TOOLS = ("lazyaccel._tools.", "lazyaccel.cli.", "lazyaccel.testing.")
+#: They name every layer, and only hand out what is there.
+FACADE = ("lazyaccel", "lazyaccel._typed")
+#: Above the core, from the lowest.
+LAYERS = (("_defer",), ("_workers",), ("_tools",), ("cli", "testing", "_pyinstaller", "__main__"))
 
 
 def at_run_time(node):
     yield node
+    is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    if is_docstring or isinstance(node, ast.JoinedStr):
+        return  # An f-string is read whole, and a docstring not at all.
     is_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
     for child in node.orelse if is_for_types else ast.iter_child_nodes(node):
         yield from at_run_time(child)
 
 
-def imports(module):
-    """The modules of ours that it imports, at its top or late."""
+def named_in(text, package):
+    """The modules that a string may name. A part that is filled in stands for any public name."""
+    text = text.replace("{__package__}", package).replace("{PACKAGE}", "lazyaccel")
+    for word in re.findall(r"(?:[\w.]|{\w+})+", text):
+        homes = ("lazyaccel.", f"{package}.") if word.startswith("_") else ("", package)
+        for home in homes:
+            pattern = re.sub(r"\\{\w+\\}", r"[a-z]\\w*", re.escape(home + word))
+            if re.search(r"(^|\.)_[a-z]|\.[a-z]", re.sub(r"{\w+}", "", word)):
+                yield from (module for module in FILES if re.fullmatch(pattern, module))
+
+
+def imports(module, tree):
+    """The modules of ours that it imports: at its top, late, or by a name in a string."""
     package = module if FILES[module].stem == "__init__" else module.rpartition(".")[0]
     found = set()
-    for node in at_run_time(TREES[module]):
+    for node in at_run_time(tree):
         if isinstance(node, ast.ImportFrom) and node.level:
             base = resolve_name("." * node.level + (node.module or ""), package)
             found |= {
                 f"{base}.{a.name}" if f"{base}.{a.name}" in FILES else base for a in node.names
             }
-    return found
+        elif isinstance(node, ast.JoinedStr | ast.Constant):
+            found.update(named_in(ast.unparse(node), package))
+    return found - {module}
 
 
-IMPORTS = {module: imports(module) for module in FILES if module not in TYPES_ONLY}
+IMPORTS = {module: imports(module, TREES[module]) for module in FILES if module not in FACADE}
+
+
+def layer(module):
+    folder = [*module.split("."), ""][1]
+    return next((height for height, each in enumerate(LAYERS, 1) if folder in each), 0)
 
 
 def is_tool(module):
-    return f"{module}.".startswith(TOOLS)
+    return layer(module) >= layer("lazyaccel._tools")
 
 
-def test_there_is_no_import_circle():
-    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) > 100
+def upward(graph):
+    return [(a, b) for a in graph for b in graph[a] if layer(b) > layer(a)]
 
 
-def test_the_core_imports_no_tool():
-    doors = {(a, b) for a in IMPORTS if not is_tool(a) for b in IMPORTS[a] if is_tool(b)}
-    # `Backend.tools()` is the one way in, and only tools call it.
-    assert {b for a, b in doors} == {"lazyaccel.cli", "lazyaccel._tools.vendors"}
-    callers = {m for m in IMPORTS if not is_tool(m) and ".tools()" in ast.unparse(TREES[m])}
-    assert all(re.match(r"lazyaccel\._backends", each) for each in callers)
+def circle(graph):
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return []
+
+
+def test_no_imports_go_in_a_circle():
+    assert circle(IMPORTS) == []
+
+
+def test_no_import_points_up():
+    assert upward(IMPORTS) == []
+
+
+def test_only_tools_import_the_facade():
+    assert [a for a in IMPORTS if IMPORTS[a] & set(FACADE) and not is_tool(a)] == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from .._tools import verify",
+        "def late(): from .._tools.verify import x",
+        'load("_tools.verify")',
+        'load(f"_tools.{name}")',
+        'ask(f"{PACKAGE}._tools.verify:main")',
+    ],
+)
+def test_a_bad_import_is_found_however_it_is_written(line):
+    module = "lazyaccel._host.files"
+    graph = IMPORTS | {module: imports(module, ast.parse(line))}
+    assert (module, "lazyaccel._tools.verify") in upward(graph)
+    assert module in circle(graph)
 
 
 def test_no_query_or_fork_loads_a_tool(machine):
@@ -103,6 +156,8 @@ def test_a_vendor_is_its_own_module_or_folder_and_one_row():
         m for m in FILES if re.search(r"^BACKEND = ", FILES[m].read_text("utf-8"), re.M)
     } == vendors
     for module, imported in IMPORTS.items():
+        if module == "lazyaccel._backends.registry":  # It loads whichever a row names.
+            continue
         others = {".".join(each.split(".")[:3]) for each in imported} & vendors
         assert others <= {".".join(module.split(".")[:3])} or is_tool(module), module
         assert not others or module.startswith(
@@ -114,13 +169,14 @@ def test_a_vendor_is_its_own_module_or_folder_and_one_row():
             for m in FILES
             if not is_tool(m) and re.search(rf"\b{name}\b", FILES[m].read_text("utf-8"))
         }
-        assert naming == {"lazyaccel._backends", f"lazyaccel._backends.{name}"}
+        assert naming == {"lazyaccel._backends.catalogue", f"lazyaccel._backends.{name}"}
 
 
 def test_built_in_backends_have_no_hook_that_a_plugin_lacks():
     contract = {*vars(lazyaccel.Backend), *lazyaccel.Backend.__annotations__}
     contract = {name for name in contract if not name.startswith("__")}
     assert [name for name in contract if name.startswith("_")] == []
+    assert set(vars(CATALOGUE["cuda"])) <= contract  # A row holds nothing more.
     manual = (HOME / "docs/plugins.md").read_text(encoding="utf-8")
     fields = [*contract, *lazyaccel.BackendTools.__annotations__]
     assert [name for name in fields if f"`{name}" not in manual] == []
@@ -184,6 +240,12 @@ def test_only_the_file_reader_and_the_cache_know_that_a_machine_is_simulated(nam
         calls = calls_during(ask_everything)
     knowing = {module for module, code in calls if code is files.root.__code__}
     assert knowing == {"lazyaccel._host.files", "lazyaccel._host.cache"}
+
+
+def test_the_rest_of_the_core_has_no_way_to_find_out():
+    ways = re.compile(r"\broot\(\)|ROOT_VARIABLE|'LAZYACCEL_ROOT'|\bReplay\b|location\(.*\) [!=]=")
+    knowing = {m for m in IMPORTS if not layer(m) and ways.search(ast.unparse(TREES[m]))}
+    assert knowing == {f"lazyaccel._host.{name}" for name in ("cache", "files", "replay")}
 
 
 class Sentence(str):
@@ -252,8 +314,8 @@ def test_help_shows_a_records_fields():
 
 
 def test_checkers_see_the_same_names_as_programs():
-    declared = {a.name for node in TREES["lazyaccel._typed"].body[1:] for a in node.names}
-    assert declared == set(lazyaccel.__all__)
+    declared = {name: value for name, value in vars(_typed).items() if name[0] != "_"}
+    assert declared == {name: getattr(lazyaccel, name) for name in lazyaccel.__all__}
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from support.running import HOME, cli, run
 
 PAGES = {
     page: page.read_text(encoding="utf-8")
-    for page in (HOME / "README.md", *sorted(HOME.glob("docs/*.md")))
+    for page in (HOME / "README.md", *sorted(HOME.glob("docs/**/*.md")))
 }
 MARKS = {"import bitsandbytes": pytest.mark.wheels, "from torch": pytest.mark.slow}
 EXAMPLES = {
@@ -45,9 +45,24 @@ def test_an_example_runs(tmp_path, code, simulated):
     assert "Traceback" not in done.stderr
 
 
-def assert_shown(number, output):
+@pytest.mark.slow
+def test_the_examples_pass_a_users_type_check(tmp_path):
+    needs.module("mypy")
+    for name, example in EXAMPLES.items():
+        (tmp_path / f"{name.replace('-', '_')}.py").write_text(example.values[0], encoding="utf-8")
+    (tmp_path / "wrong.py").write_text("import lazyaccel\nlazyaccel.builds(package=1)")
+    (tmp_path / "mypy.ini").write_text(
+        "[mypy]\ncheck_untyped_defs = True\nignore_missing_imports = True\n"
+        "[mypy-torch.*,numpy.*,pytest.*]\nfollow_imports = skip\nfollow_imports_for_stubs = True\n"
+    )
+    lines = run("-m", "mypy", "--no-error-summary", ".", cwd=tmp_path).stdout.splitlines()
+    assert [line.partition(": error")[0] for line in lines] == ["wrong.py:2"], "\n".join(lines)
+
+
+def assert_shown(example, output):
     """The README's transcript has only lines of this output, in their order."""
-    transcript = re.findall(r"```console\n(.*?)```", PAGES[HOME / "README.md"], re.S)[number]
+    transcripts = re.findall(r"```console\n(.*?)```", PAGES[HOME / "README.md"], re.S)
+    (transcript,) = (each for each in transcripts if example in each)
     shown = [line for line in transcript.splitlines() if not line.startswith(("$", "..."))]
     assert len(shown) > 3
     lines = iter(re.sub(r"\S*/site-packages", "...", output).replace(str(HOME), "...").splitlines())
@@ -57,7 +72,7 @@ def assert_shown(number, output):
 def test_the_hang_in_the_readme(pocl):
     script = HOME / "examples/hang.py"
     traced = cli("trace", script, env={"LAZYACCEL_ON_FORK": "raise"})
-    assert_shown(1, run(script).stdout + traced.stderr)
+    assert_shown("hang.py", run(script).stdout + traced.stderr)
 
 
 @pytest.mark.wheels
@@ -66,7 +81,7 @@ def test_the_hang_in_the_readme(pocl):
 def test_the_cure_in_the_readme(real_libcuda):
     script = HOME / "examples/crash.py"
     steps = run(script), cli("check-import", "bitsandbytes"), cli("run", script)
-    assert_shown(0, "".join(step.stdout for step in steps))
+    assert_shown("crash.py", "".join(step.stdout for step in steps))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
