@@ -187,6 +187,12 @@ def test_a_snapshot_knows_the_installer(tool, says):
     assert Report(Computer().with_gpus(L4), cpu=["torch"], facts=facts).says(says)
 
 
+def test_no_command_rewrites_one_of_a_projects_rival_extras():
+    facts = {"installer:torch": ["uv-project", "", "repeated", "--optional=cpu"]}
+    report = Report(Computer().with_gpus(L4), cpu=["torch"], facts=facts)
+    assert (report.says("Sync the extra.*cu130"), report.says("uv add")) == (True, False)
+
+
 def test_an_extensions_miss_is_a_note():
     extensions = [
         Build("flash_attn", "cuda", "12", ("sm_80", "sm_90")),
@@ -252,7 +258,7 @@ def test_an_override_that_chooses_what_is_not_here():
 
 @pytest.mark.wheels
 def test_the_real_wheels_on_an_old_card():
-    with simulate(Computer().with_gpus(GTX_1080).snapshot):
+    with simulate(cuda=["V100"]):
         missed = {each.package: each.is_fault for each in findings() if each.code == "no-code"}
     assert (missed["torch"], missed["torchao"]) == (True, False)
 

@@ -26,10 +26,12 @@ NCCL, CUBLAS = "nvidia/nccl/lib/libnccl.so.2", "nvidia/cublas/lib/libcublas.so.9
 
 @pytest.fixture(autouse=True)
 def site(install, machine, monkeypatch):
-    """One H100, and no packages but the test's own."""
+    """One H100, and no packages but the test's own, in an active environment of pip's."""
     machine.nvidia(1)
     folder = install({})
     monkeypatch.setattr(sys, "path", [each for each in sys.path if "-packages" not in each])
+    monkeypatch.setattr(sys, "prefix", str(folder))
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     for name in ("LD_LIBRARY_PATH", "LD_PRELOAD", "CONDA_PREFIX"):
         monkeypatch.delenv(name, raising=False)
     return folder
@@ -242,10 +244,9 @@ class TestIdlePackages:
             assert found() == []
 
     @pytest.mark.parametrize("library", ["libggml-cpu.so", "libggml-cuda.so"])
-    def test_condas_llama_cpp_lies_outside_the_package(self, wheel, install, monkeypatch, library):
+    def test_condas_llama_cpp_lies_outside_the_package(self, wheel, install, library):
         wheel("llama-cpp-python 0.3", files={"llama_cpp/__init__.py": ""})
-        prefix = install({"conda-meta/history": "", "lib/libggml.so": "", f"lib/{library}": ""})
-        monkeypatch.setattr(sys, "prefix", str(prefix))
+        install({"conda-meta/history": "", "lib/libggml.so": "", f"lib/{library}": ""})
         assert found() == [("not-built", "llama-cpp-python", False)] * ("cpu" in library)
 
     def test_a_gpu_build_is_not_named(self, wheel):
