@@ -235,7 +235,8 @@ def test_onnxruntime_with_one_thread_can_be_forked_and_preloaded():
         show([lazyaccel.safe_start_method("fork"), forked(work, 60), worker.exitcode])
     """
     alone = ONNXRUNTIME.replace("ORT_PARALLEL", "ORT_SEQUENTIAL").replace("= 2", "= 1")
-    assert shown(alone, code, under=offline()) == ["fork", True, 0]
+    env = {"ORT_DISABLE_TELEMETRY": 1}  # A worker's exit would wait for that thread.
+    assert shown(alone, code, env=env, under=offline()) == ["fork", True, 0]
 
 
 @needs.linux
