@@ -13,12 +13,15 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
+from inspect import getattr_static
 from math import inf
 from operator import attrgetter
 from pkgutil import resolve_name
 from threading import RLock
+from types import ModuleType
 from typing import Any
 
 from .._host.forks import after_fork
@@ -35,7 +38,8 @@ _METADATA = """shape dtype ndim layout itemsize nbytes requires_grad grad grad_f
 _CASTS = ("half", "bfloat16", "float", "double")
 # These never ask the subclass. They go by a tensor's exact class, or keep hold of its body.
 _MUST_PAY = """nn.Parameter.__new__ Tensor._make_subclass jit._recursive.create_script_module
-    utils.swap_tensors utils.dlpack.to_dlpack to_dlpack"""
+    jit.trace utils.swap_tensors"""
+_PROFILER = "autograd.profiler._enable_profiler"  # It keeps hold of every body that it sees.
 _USABLE = 0.9  # the part of a GPU's free memory in which weights are sure to fit
 _STEP = 1 << 24  # The host's memory is read again whenever this many more bytes wait.
 
@@ -119,9 +123,11 @@ def _is_ordinary(model: Any) -> bool:
 
 
 def _is_in_host_memory(tensor: Any) -> bool:
+    if debt := _debts.get(id(tensor)):
+        return debt.block.moved is None  # A payment may have failed after it moved an alias.
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     is_dense = is_plain and tensor.layout is torch.strided and not tensor.is_nested
-    return id(tensor) in _debts or (is_dense and tensor.is_cpu and not tensor.is_quantized)
+    return is_dense and tensor.is_cpu and not tensor.is_quantized
 
 
 def _has_room(device: Any, size: int) -> bool:
@@ -172,17 +178,25 @@ def _wait(tensor: Any, block: _Block) -> Any:
     with torch.inference_mode(host.is_inference()):
         empty = torch.empty_strided(host.shape, host.stride(), dtype=host.dtype, device="meta")
         other = plain._make_subclass(
-            _waiting(plain), empty, host.requires_grad, dispatch_device=True
+            _waiting(plain),
+            empty,
+            host.requires_grad,
+            dispatch_device=True,
+            device_for_backend_keys=block.device,  # for isinstance(x, torch.cuda.FloatTensor)
         )
     torch._C._set_throw_on_mutable_data_ptr(other)  # An error is better than a null pointer.
     if key not in _debts:
         _add_guards()
         _debts[key] = _Debt(weakref.ref(tensor, partial(_debts.pop, key)), other, block)
     _debts[key].block = block
-    tensor.__class__ = _waiting(plain)
+    _set_class(tensor, _waiting(plain))
     torch._C._swap_tensor_impl(tensor, other)
-    other.__class__ = plain
+    _set_class(other, plain)
     return tensor
+
+
+def _set_class(tensor: Any, kind: type) -> None:
+    object.__setattr__(tensor, "__class__", kind)  # This goes past the guard.
 
 
 def _release(tensor: Any, data: Any) -> None:
@@ -191,7 +205,8 @@ def _release(tensor: Any, data: Any) -> None:
     plain: Any = type(other)
     other.data = data
     torch._C._swap_tensor_impl(tensor, other)
-    tensor.__class__, other.__class__ = plain, _waiting(plain)
+    _set_class(tensor, plain)
+    _set_class(other, _waiting(plain))
     del _debts[id(tensor)]
     other._stands_for = tensor  # The C++ call that made us pay may still hold the empty body.
     if other._use_count() > 1 and other.requires_grad:
@@ -222,11 +237,15 @@ def pay() -> None:
 
 
 def _pay_and_call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def real(argument: Any) -> Any:
+        if isinstance(argument, dict):  # deepcopy's memo must stay the same object.
+            return argument
+        return torch.utils._pytree.tree_map_only(
+            torch.Tensor, lambda each: vars(each).get("_stands_for", each), argument
+        )
+
     pay()
-    args, kwargs = torch.utils._pytree.tree_map_only(
-        torch.Tensor, lambda each: vars(each).get("_stands_for", each), (args, kwargs)
-    )
-    return function(*args, **kwargs)
+    return function(*map(real, args), **{name: real(each) for name, each in kwargs.items()})
 
 
 def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -259,33 +278,59 @@ def _waiting(plain: Any) -> Any:
 
 
 def _add_guards() -> None:
+    """Until the debt is paid, take over what would reach a waiting tensor without asking it."""
+
     def pay_first(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        for each in (*args, *kwargs.values()) if _debts else ():
-            is_a_model = isinstance(each, torch.nn.Module)
-            tensors = (*each.parameters(), *each.buffers()) if is_a_model else (each,)
-            if _debts.keys() & map(id, tensors):
-                pay()
+        if _debts and any(map(_holds_a_debt, torch.utils._pytree.tree_leaves((args, kwargs)))):
+            pay()
         return original(*args, **kwargs)
 
-    def set_data(self: Any, value: Any) -> Any:  # torch would ask only the class of `self`.
-        if id(value) in _debts:
-            return _call(data.__set__, (self, value), {})
-        return data.__set__(self, value)
+    def pay_always(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        pay()
+        return original(*args, **kwargs)
+
+    def call_custom(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        if _debts.keys() & map(id, args):  # Its graph would lead to the empty body.
+            pay()
+        return apply.__get__(None, kind)(*args, **kwargs)
+
+    def set_attribute(self: Any, name: str, value: Any) -> Any:
+        if name == "data" and id(value) in _debts:  # torch would ask only the class of `self`.
+            return _call(torch.Tensor.data.__set__, (self, value), {})
+        if name == "__class__" and id(self) in _debts:
+            pay()
+        return super(torch.Tensor, self).__setattr__(name, value)
 
     if _undo:
         return
-    data = torch.Tensor.data
-    torch.nn.Parameter.data = property(data.__get__, set_data)
-    _undo.append(partial(delattr, torch.nn.Parameter, "data"))
-    for path, _, name in (f"torch.{each}".rpartition(".") for each in _MUST_PAY.split()):
-        try:
-            guard = Interception(resolve_name(path), name)
-        except AttributeError:  # torch is giving up TorchScript.
-            continue
-        guard.begin(partial(pay_first, guard.original))
-        # torch.compile knows this function as whatever stands here when it is first imported.
-        if name != "_make_subclass" or "torch._dynamo" in sys.modules:
-            _undo.append(guard.end)
+    torch.Tensor.__setattr__ = set_attribute
+    _undo.append(partial(delattr, torch.Tensor, "__setattr__"))
+    custom = torch.autograd.Function
+    apply, custom.apply = getattr_static(custom, "apply"), classmethod(call_custom)
+    _undo.append(partial(setattr, custom, "apply", apply))
+    for path in (*_MUST_PAY.split(), _PROFILER):
+        owner, _, name = f"torch.{path}".rpartition(".")
+        with suppress(AttributeError):  # torch is giving up TorchScript.
+            _guard(resolve_name(owner), name, pay_always if path == _PROFILER else pay_first)
+    for module in list(sys.modules.values()):  # Programs import this native function by name.
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # vars() would load a lazy module.
+            if names.get("to_dlpack") is torch._C._to_dlpack:
+                _guard(module, "to_dlpack", pay_first)
+
+
+def _guard(owner: object, name: str, handler: Callable[..., Any]) -> None:
+    guard = Interception(owner, name)
+    guard.begin(partial(handler, guard.original))
+    # torch.compile knows this function as whatever stands here when it is first imported.
+    if name != "_make_subclass" or "torch._dynamo" in sys.modules:
+        _undo.append(guard.end)
+
+
+def _holds_a_debt(value: Any) -> bool:
+    if isinstance(value, torch.nn.Module):
+        return any(map(_holds_a_debt, (*value.parameters(), *value.buffers())))
+    return id(value) in _debts
 
 
 @after_fork
@@ -300,13 +345,13 @@ def _reset_after_fork() -> None:
 
 def _answer(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     native, answer = torch._C, _answers().get(function)
-    is_traced = native._len_torch_dispatch_stack() or native._are_functorch_transforms_active()
-    if (
-        not answer
-        or is_traced
+    is_watched = (
+        native._len_torch_dispatch_stack()
+        or native._are_functorch_transforms_active()
         or native._is_tracing()
-        or any(map(torch.is_tensor, kwargs.values()))
-    ):
+        or torch.autograd._profiler_enabled()
+    )
+    if not answer or is_watched or any(map(torch.is_tensor, kwargs.values())):
         return NotImplemented
     with _lock, native.DisableTorchFunction():
         can_answer = all(map(_is_in_host_memory, filter(torch.is_tensor, args)))
@@ -374,8 +419,10 @@ def _to(self: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     host, now = _host(self), _device(self)
     device, dtype = device or now, dtype or host.dtype
-    if device.type == "cuda":  # Choosing any GPU but the first would have started the runtime.
-        device = torch.device("cuda", device.index or 0)
+    if device.type == "cuda" and device.index is None:
+        if not _cuda.package.can_defer():  # Another library may have chosen the current GPU.
+            return NotImplemented
+        device = torch.device("cuda", 0)
     if (device, dtype, layout) == (now, host.dtype, None):
         return self
     is_pinned = is_async and device.type == "cpu"
@@ -401,6 +448,10 @@ def _set_data(self: Any, value: Any) -> Any:
         return NotImplemented  # A graph, a view or a gradient is attached to it.
     if id(value) not in _debts:
         return _release(self, value)
+    try:
+        torch._C._swap_tensor_impl(self, self)
+    except RuntimeError:  # C++ code has a weak reference to its body, as autocast's cache does.
+        return NotImplemented
     host.data = _host(value)
     _wait(self, _debts[id(value)].block)
     return None

@@ -16,6 +16,7 @@ import weakref
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from unittest import mock
 
 from prelude import forked, show
@@ -28,6 +29,7 @@ if "defer" in sys.argv:
 import torch
 import torch._dynamo  # Each optimizer would import it.
 from torch import nn
+from torch.utils.dlpack import to_dlpack
 
 WAITS, PAYS = {}, {}
 models, uploads = [], []
@@ -179,9 +181,16 @@ def sharing_data():
     model, other = new_model().cuda(), new_model()
     other[0].bias.data = model[0].bias
     model[2].bias.data = model[0].bias.data
+    other[1].running_mean.data = model[0].bias.data
     with torch.no_grad():
         model[0].bias.copy_(torch.ones(3))
     return model, other, model[0].bias.detach()
+
+
+@waits
+def the_old_tensor_types():
+    weight = new_model().cuda()[0].weight
+    return [isinstance(weight, each.FloatTensor) for each in (torch, torch.cuda)]
 
 
 @waits
@@ -224,6 +233,12 @@ def sending_to_another_process():
 def copying():
     twin = copy.deepcopy(new_model().cuda())
     return twin, twin[0].weight is twin[2].weight
+
+
+@pays
+def copying_the_state():
+    state = copy.deepcopy(new_model().cuda().state_dict())
+    return state["0.weight"].data_ptr() == state["2.weight"].data_ptr()
 
 
 @pays
@@ -302,7 +317,7 @@ def a_subclass():
 @pays
 def dlpack():
     model = new_model().cuda()
-    return torch.from_dlpack(torch.to_dlpack(model[1].running_var))
+    return torch.from_dlpack(to_dlpack(model[1].running_var))
 
 
 @pays
@@ -342,8 +357,74 @@ def a_gradient_through_a_custom_function():
         backward = staticmethod(lambda _, gradient: gradient)
 
     bias = new_model().cuda()[0].bias
-    Copy.apply(bias).backward(torch.ones(3).cuda())
+    return torch.autograd.grad(Copy.apply(bias), bias, torch.ones(3).cuda())
+
+
+@pays
+def a_gradient_through_a_scripted_function():
+    script = torch.jit.CompilationUnit("def twin(x):\n return x.clone()\n")
+    bias = new_model().cuda()[0].bias
+    script.twin(bias).backward(torch.ones(3).cuda())
     return bias.grad
+
+
+@pays
+def tracing():
+    trace, weight = getattr(torch.jit, "trace", lambda f, _: f), new_model().cuda()[0].weight
+    return trace(lambda tensors: tensors[0].t(), [[weight]])([torch.ones(1, 2)])
+
+
+@pays
+def profiling():
+    model = new_model().cuda()
+    with torch.autograd.profiler.profile(record_shapes=True):
+        return torch.tensor(model[0].weight)
+
+
+@pays
+def moving_under_a_profiler():
+    with torch.autograd.profiler.profile(record_shapes=True):
+        return new_model().cuda()
+
+
+@pays
+def moving_under_autocast():
+    model = new_model()
+    with torch.autocast("cpu"):
+        model[0](torch.ones(3))
+        return model.cuda()
+
+
+@pays
+def changing_the_class():
+    bias = new_model().cuda()[0].bias
+    bias.__class__ = type("Kind", (nn.Parameter,), {})
+    return bias
+
+
+@pays
+def another_library_chooses_the_gpu():
+    bias = new_model().cuda()[0].bias.detach()
+    (cudart,) = {each for each in Path("/proc/self/maps").read_text().split() if "cudart" in each}
+    ctypes.CDLL(cudart).cudaSetDevice(1)
+    return bias.cuda()
+
+
+@pays
+def a_payment_that_fails_halfway():
+    model = nn.Linear(2, 2).cuda()
+    models.append(nn.Embedding(9, 9).cuda())
+    state, to = model.state_dict(), torch.Tensor.to
+
+    def refuse_the_large(tensor, device):
+        if tensor.shape == (9, 9):
+            raise torch.cuda.OutOfMemoryError("no room")
+        return to(tensor, device)
+
+    with mock.patch.object(torch.Tensor, "to", refuse_the_large):
+        attempt(torch.cuda.init)
+    state["bias"].copy_(torch.ones(2))
+    return model
 
 
 @pays
