@@ -10,7 +10,7 @@ from . import _host
 from ._backends.catalogue import CATALOGUE as _CATALOGUE
 from ._host import forks as _forks
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Each module is imported when one of its names is first used.
 _PUBLIC = {
