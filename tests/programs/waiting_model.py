@@ -370,8 +370,10 @@ def a_gradient_through_a_scripted_function():
 
 @pays
 def tracing():
-    trace, weight = getattr(torch.jit, "trace", lambda f, _: f), new_model().cuda()[0].weight
-    return trace(lambda tensors: tensors[0].t(), [[weight]])([torch.ones(1, 2)])
+    weight = new_model().cuda()[0].weight
+    if not hasattr(torch.jit, "trace"):  # torch 2.16
+        return weight.t()
+    return torch.jit.trace(lambda tensors: tensors[0].t(), [[weight]])([torch.ones(1, 2)])
 
 
 @pays
