@@ -6,9 +6,8 @@ PYTEST_DONT_REWRITE: pytest would otherwise warn if it is started after this imp
 import os
 import sys
 
-from . import _host
 from ._backends.catalogue import CATALOGUE as _CATALOGUE
-from ._host import forks as _forks
+from ._host import forks as _forks, guest as _guest
 
 __version__ = "0.4.0"
 
@@ -42,7 +41,7 @@ _PUBLIC = {
 
 _OPTIONAL = ("_defer", "_workers", "_tools")  # Whoever vendors the core may delete these.
 
-_host.from_above["tools"] = lambda backend: _host.load("_tools.built_in").tools_of(backend)
+_guest.from_above["tools"] = lambda backend: _guest.load("_tools.built_in").tools_of(backend)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -78,11 +77,11 @@ def _is_bare() -> bool:
     try:
         with open("/proc/self/maps", "rb", buffering=0) as file:
             maps = os.fsdecode(file.read())
-        has_plugins = any(finder.find_spec(_host.PLUGINS, None) for finder in sys.meta_path)
+        has_plugins = any(finder.find_spec(_guest.PLUGINS, None) for finder in sys.meta_path)
     except Exception as error:  # A finder may raise anything. The tracker deals with that.
-        _host.swallow(error)
+        _guest.swallow(error)
         return False
-    modules = (_host.PLUGINS, *_forks.POOLING)
+    modules = (_guest.PLUGINS, *_forks.POOLING)
     is_whole = ".so" in maps and maps.endswith("\n")  # A sandbox's may be blank.
     if has_plugins or not is_whole or "/libgomp" in maps or sys.modules.keys() & modules:
         return False
@@ -109,7 +108,7 @@ def _before_fork() -> None:
         _forks.blind_forks.add(os.getpid())
         if not isinstance(error, Exception):
             raise
-        _host.swallow(error)
+        _guest.swallow(error)
     finally:
         _forks.hold_for_fork()
 

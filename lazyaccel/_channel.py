@@ -16,8 +16,8 @@ import warnings
 from collections.abc import Callable
 from importlib import import_module
 
-from ._host import swallow
 from ._host.forks import after_fork
+from ._host.guest import swallow
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:  # Importing typing would slow every question to a child.

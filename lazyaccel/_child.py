@@ -16,9 +16,10 @@ from contextlib import ExitStack, suppress
 
 from ._channel import STARTING_VARIABLE, Channel, ChannelError, Closed, Overdue, pipe
 from ._errors import LazyAccelError
-from ._host import PACKAGE, VariableError, debug, files, is_ours, is_shortage, swallow
+from ._host import files
 from ._host.cache import clear_cache
 from ._host.forks import after_fork, no_fork
+from ._host.guest import PACKAGE, VariableError, debug, is_ours, is_shortage, swallow
 from ._records import Record
 
 TYPE_CHECKING = False

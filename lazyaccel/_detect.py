@@ -6,8 +6,9 @@ from _collections_abc import Iterable, Iterator
 
 from ._backends import builds as _builds, registry
 from ._backends.catalogue import CATALOGUE
-from ._host import files, hints, packages, swallow
+from ._host import files, packages
 from ._host.cache import cached_until_variables_change, clear_cache, forget_answers, watch_variables
+from ._host.guest import hints, swallow
 from ._records import Build, Device, Inventory, Probe
 
 OVERRIDE_VARIABLE = "LAZYACCEL_BACKEND"

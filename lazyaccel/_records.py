@@ -2,7 +2,7 @@
 
 from _collections_abc import Iterable, Sequence
 
-from ._host import hints
+from ._host.guest import hints
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

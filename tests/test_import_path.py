@@ -23,7 +23,7 @@ print(*sorted(set(sys.modules) - before))
 assert lazyaccel.current() == "cuda"
 print(*sorted(set(sys.modules) - before))
 """
-ON_IMPORT = {"lazyaccel", "_host", "_host.forks", "_backends", "_backends.catalogue"}
+ON_IMPORT = {"lazyaccel", "_host", "_host.forks", "_host.guest", "_backends", "_backends.catalogue"}
 
 
 def names(line):

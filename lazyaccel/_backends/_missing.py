@@ -2,8 +2,9 @@
 
 import os
 
-from .._host import files, hints, pci
+from .._host import files, pci
 from .._host.cache import once
+from .._host.guest import hints
 from .._records import Inventory
 from . import builds
 from .base import Backend

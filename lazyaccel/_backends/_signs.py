@@ -2,7 +2,7 @@
 
 from _collections_abc import Callable
 
-from .._host import swallow
+from .._host.guest import swallow
 from .._host.process import Process
 from .._records import Sign
 

@@ -2,7 +2,7 @@
 
 from _collections_abc import Mapping, Sequence
 
-from .._host import from_above, hints, load  # noqa: F401 (`Process` names it)
+from .._host.guest import from_above, hints, load  # noqa: F401 (`Process` names it)
 from .._records import Build, Device, Inventory, Sign
 
 TYPE_CHECKING = False

@@ -4,7 +4,7 @@ import os
 import struct
 from io import RawIOBase
 
-from .._host import hints
+from .._host.guest import hints
 from .._records import Record
 
 _MOST_READS, _MOST_BYTES = 200_000, 256 << 20  # for one library: far more than any real one needs

@@ -1,7 +1,8 @@
 """What each installed package was built for, read from its files. Nothing is imported."""
 
-from .._host import files, hints, packages
+from .._host import files, packages
 from .._host.cache import cached
+from .._host.guest import hints
 from .._records import Build
 from .catalogue import ADDED, CATALOGUE
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
-from .._host import files, hints, is_shortage, packages, swallow
+from .._host import files, packages
 from .._host.cache import cached
+from .._host.guest import hints, is_shortage, swallow
 from .._records import Record
 from .binary import LARGEST_READ, Binary, DamagedError, Tables
 from .catalogue import ADDED, CATALOGUE

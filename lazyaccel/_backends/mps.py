@@ -3,7 +3,8 @@
 import os
 import sys
 
-from .._host import files, hints
+from .._host import files
+from .._host.guest import hints
 from .._host.process import Process
 from .._records import Build, Device, Inventory, Sign
 from . import _signs

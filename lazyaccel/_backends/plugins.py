@@ -8,9 +8,10 @@ from collections.abc import Callable, Container, Mapping
 from importlib import import_module
 
 from .._errors import LazyAccelError
-from .._host import PLUGINS, hints, is_shortage, packages, swallow
+from .._host import packages
 from .._host.cache import UntilRefresh, forget_answers, watch_variables
 from .._host.forks import forking, is_being_imported
+from .._host.guest import PLUGINS, hints, is_shortage, swallow
 from .._host.process import Process, Unreadable
 from .._records import Build, Device, Inventory, Sign
 from .base import Backend

@@ -7,8 +7,9 @@ scan() -> kept until refresh() -> "available": select() applies the masks
 import os
 import sys
 
-from .._host import PLUGINS, VariableError, load, packages, swallow
+from .._host import packages
 from .._host.cache import UntilRefresh, cached, forget_answers, once, watch_variables
+from .._host.guest import PLUGINS, VariableError, load, swallow
 from .._records import Inventory
 from .base import Backend, Cpu
 from .catalogue import ADDED, CATALOGUE

@@ -26,7 +26,8 @@ from .._child import describe_exit, timeout
 from .._errors import LazyAccelError
 from .._fork import openmp
 from .._fork.tracker import tracker
-from .._host import debug, forks, swallow
+from .._host import forks
+from .._host.guest import debug, swallow
 from . import _seal
 from ._seal import libc
 

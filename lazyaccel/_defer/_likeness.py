@@ -3,7 +3,7 @@
 import sys
 from typing import NoReturn
 
-from .._host import hints, swallow
+from .._host.guest import hints, swallow
 
 
 class Likeness:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
-from .._host import debug, swallow
+from .._host.guest import debug, swallow
 from . import _torch
 from ._intercept import Interception
 from ._questions import Package, let_through, locate, packages

@@ -29,8 +29,9 @@ from .._backends.catalogue import CATALOGUE
 from .._child import timeout
 from .._fork.stacks import capture
 from .._fork.tracker import tracker
-from .._host import PACKAGE, VariableError, cache, debug, files, swallow
+from .._host import cache, files
 from .._host.forks import after_fork
+from .._host.guest import PACKAGE, VariableError, debug, swallow
 from .._records import Sign
 from . import _copy, _seal, starts
 from ._copy import CopyError

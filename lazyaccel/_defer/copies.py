@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 from .._fork.tracker import tracker
-from .._host import PACKAGE, is_ours, swallow
+from .._host.guest import PACKAGE, is_ours, swallow
 from .._records import Record
 from ._copy import CAN_COPY, CopyError, in_a_copy, kept, print_natively, take_native_output
 

@@ -4,8 +4,8 @@ import sys
 from _collections_abc import Callable
 from _thread import _local
 
-from .._host import hints
 from .._host.forks import is_being_imported, may_import
+from .._host.guest import hints
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -9,7 +9,8 @@ import os
 import sys
 from _thread import get_ident
 
-from .._host import PACKAGE, forks, swallow
+from .._host import forks
+from .._host.guest import PACKAGE, swallow
 from . import importing
 from ._table import TABLE, Function, Row
 

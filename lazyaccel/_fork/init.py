@@ -7,8 +7,8 @@ from collections.abc import Callable
 from .._backends import registry
 from .._detect import current
 from .._errors import InitCallbackError, InitError, PoisonedForkError
-from .._host import swallow
 from .._host.forks import after_fork, before_init
+from .._host.guest import swallow
 from .._records import Sign
 from .advice import remedy
 from .policy import describe, in_bad_fork, is_initialized

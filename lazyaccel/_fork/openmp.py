@@ -7,7 +7,8 @@ import os
 import sys
 from _collections_abc import Iterator
 
-from .._host import forks, hints, swallow
+from .._host import forks
+from .._host.guest import hints, swallow
 from .._host.process import Process
 
 _FUTEX_WAIT_PRIVATE = 0x80

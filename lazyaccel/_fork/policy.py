@@ -6,8 +6,8 @@ import warnings
 from _collections_abc import Iterable
 
 from .._errors import UnsafeForkError, UnsafeForkWarning
-from .._host import hints
 from .._host.forks import no_fork
+from .._host.guest import hints
 from .._records import Hazard
 from . import threads
 from .advice import remedy

@@ -5,7 +5,8 @@ import sys
 import warnings
 from typing import Any
 
-from .._host import forks, swallow
+from .._host import forks
+from .._host.guest import swallow
 from .._host.process import Process
 from .policy import is_fork_safe
 

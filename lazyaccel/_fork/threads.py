@@ -5,7 +5,8 @@ import os
 import sys
 from _collections_abc import Iterator
 
-from .._host import forks, is_shortage, swallow
+from .._host import forks
+from .._host.guest import is_shortage, swallow
 from .._host.process import Process
 from . import openmp
 

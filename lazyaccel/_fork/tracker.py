@@ -6,9 +6,10 @@ from _thread import get_ident
 
 from .._backends import registry
 from .._errors import LazyAccelError
-from .._host import forks, hints, swallow
+from .._host import forks
 from .._host.files import on_real_machine
 from .._host.forks import after_fork, blind_forks
+from .._host.guest import hints, swallow
 from .._host.process import Process
 from .._records import Hazard, Sign
 

@@ -8,9 +8,9 @@ import os
 from _collections_abc import Callable, Hashable, Iterable
 from _thread import RLock, get_ident
 
-from . import hints, on_shortage
 from .files import ROOT_VARIABLE, on_real_machine, root
 from .forks import after_fork
+from .guest import hints, on_shortage
 
 _read: "dict[Hashable, hints.Any]" = {}
 _locks: dict[Hashable, RLock] = {}

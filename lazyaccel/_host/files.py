@@ -9,8 +9,8 @@ import sys
 from _collections_abc import Callable
 from _thread import get_ident
 
-from . import hints, is_shortage, swallow
 from .forks import after_fork
+from .guest import hints, is_shortage, swallow
 
 #: The part that plugins may rely on.
 __all__ = ["can_use", "exists", "fact", "link_name", "names", "numbered", "read", "read_int"]

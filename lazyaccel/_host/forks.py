@@ -9,7 +9,7 @@ import sys
 from _collections_abc import Callable
 from _thread import RLock, get_ident
 
-from . import PACKAGE, PLUGINS, hints
+from .guest import PACKAGE, PLUGINS, hints
 
 _LONGEST_WAIT = 5.0  # seconds
 #: The packages whose threads a forked child would wait for, besides GNU OpenMP's.

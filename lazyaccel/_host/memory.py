@@ -9,8 +9,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from . import swallow, system
+from . import system
 from .files import number
+from .guest import swallow
 
 # For each kind of cgroup: the limits' files, the usage's file, and the prefix in memory.stat.
 _CGROUP_FILES = {

@@ -4,8 +4,9 @@ import os
 import sys
 from _collections_abc import Callable
 
-from . import files, hints, swallow
+from . import files
 from .cache import cached, forget_answers
+from .guest import hints, swallow
 
 
 def is_installed(name: str) -> bool:

@@ -5,8 +5,8 @@ import sys
 import time
 from _collections_abc import Iterable, Iterator
 
-from . import hints, is_shortage, swallow
 from .forks import no_fork
+from .guest import hints, is_shortage, swallow
 
 _FORKED_WITHOUT_EXEC = 0x40  # the kernel's PF_FORKNOEXEC
 _PAUSE = 0.002  # seconds between looks at a running thread

@@ -8,7 +8,7 @@ import errno
 import os
 import sys
 
-from . import swallow
+from .guest import swallow
 
 if sys.platform == "win32":
     from ctypes import wintypes

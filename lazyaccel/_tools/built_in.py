@@ -1,7 +1,7 @@
 """Finds what `Backend.tools()` returns, and loads only the vendor that is asked for."""
 
 from .._backends.catalogue import CATALOGUE
-from .._host import load
+from .._host.guest import load
 from .vendors import BackendTools
 
 

@@ -21,8 +21,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from .._errors import LazyAccelError
-from .._host import swallow
 from .._host.forks import after_fork, no_fork
+from .._host.guest import swallow
 
 if sys.platform == "win32":
     import msvcrt

@@ -36,8 +36,8 @@ from .._defer.switch import defer
 from .._errors import LazyAccelError
 from .._fork.policy import fork_hazards
 from .._fork.threads import obstacle
-from .._host import PACKAGE
 from .._host.forks import after_fork
+from .._host.guest import PACKAGE
 from .._host.process import Process
 from . import import_watch
 from .in_worker import flush_output

@@ -19,8 +19,9 @@ from .._errors import AlreadyInitializedError, LazyAccelError
 from .._fork.advice import remedy
 from .._fork.policy import describe
 from .._fork.tracker import tracker
-from .._host import pci, swallow
+from .._host import pci
 from .._host.cache import cached_until_variables_change
+from .._host.guest import swallow
 from .._records import Device, Inventory
 from .._words import counted
 from . import ranks

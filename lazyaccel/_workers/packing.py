@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from .._errors import LazyAccelError
-from .._host import swallow
+from .._host.guest import swallow
 from .script import Script
 from .sending import by_value_pickler, is_in_the_script, main_script, pickled
 

@@ -21,7 +21,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from itertools import dropwhile
 
-from .._host import PACKAGE
+from .._host.guest import PACKAGE
 from .import_watch import with_packages
 from .sending import is_in_a_package_folder, is_standard, main_script
 

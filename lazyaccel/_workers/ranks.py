@@ -7,7 +7,8 @@ import zlib
 from collections.abc import Iterator, Mapping
 
 from .._errors import LazyAccelError
-from .._host import files, swallow
+from .._host import files
+from .._host.guest import swallow
 from .._host.process import parse_stat
 from .._records import Record
 

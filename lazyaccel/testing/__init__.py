@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from .._backends import registry
 from .._fork.tracker import tracker
-from .._host import hints
+from .._host.guest import hints
 from .._tools.snapshots import simulate
 from .._words import plain
 

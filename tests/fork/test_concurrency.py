@@ -79,7 +79,7 @@ def test_forks_that_race_with_the_late_imports(compiled):
             in_child(slowly)
         show(len([name for name in sys.modules if name.startswith("lazyaccel")]))
     """
-    assert outcome(WITHOUT_HOOKS, code) == 5
+    assert outcome(WITHOUT_HOOKS, code) == 6
 
 
 @pytest.mark.parametrize(

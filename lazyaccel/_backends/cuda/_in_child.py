@@ -10,8 +10,9 @@ from importlib import import_module
 from importlib.machinery import PathFinder
 
 from ..._errors import InitError, LazyAccelError
-from ..._host import PACKAGE, pci
+from ..._host import pci
 from ..._host.files import has_opened_foreign
+from ..._host.guest import PACKAGE
 from ._scan import NO_PERMISSION
 
 TYPE_CHECKING = False

@@ -10,8 +10,9 @@ import os
 import sys
 
 from ..._child import Answer, ask
-from ..._host import files, hints
+from ..._host import files
 from ..._host.cache import forget_answers, once
+from ..._host.guest import hints
 from ..._records import Inventory, Record
 from . import _scan
 from ._scan import FIRST_BRANCH, major

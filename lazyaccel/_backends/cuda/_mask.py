@@ -3,8 +3,8 @@
 import os
 from _collections_abc import Mapping
 
-from ..._host import hints
 from ..._host.cache import once
+from ..._host.guest import hints
 from ..._records import Device, Inventory, Record
 from .. import _masks
 from ._scan import MASK as MASK, ORDER as ORDER, Gpu, Gpus, major

@@ -6,8 +6,9 @@ import os
 import time
 
 from ..._child import Answer, ask
-from ..._host import files, hints, pci
+from ..._host import files, pci
 from ..._host.cache import once
+from ..._host.guest import hints
 from ..._records import Device, Inventory
 from . import _scan
 from ._scan import Gpu, Gpus, Instance, available

@@ -3,7 +3,8 @@
 import ctypes
 
 from ..._errors import InitError, LazyAccelError
-from ..._host import files, swallow
+from ..._host import files
+from ..._host.guest import swallow
 from ..._host.process import Process
 from ..._records import Record, Sign
 from .. import _signs

@@ -11,8 +11,9 @@ import sys
 from _collections_abc import Iterable, Iterator
 from stat import S_ISLNK
 
-from ..._host import files, hints, pci, swallow
+from ..._host import files, pci
 from ..._host.cache import cached
+from ..._host.guest import hints, swallow
 from ..._records import Device, Inventory, Record
 from ..base import DTYPES
 

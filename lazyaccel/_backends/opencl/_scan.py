@@ -14,8 +14,9 @@ import os
 import sys
 from stat import S_ISDIR
 
-from ..._host import files, packages, swallow
+from ..._host import files, packages
 from ..._host.cache import cached, once
+from ..._host.guest import swallow
 from ..._records import Device, Inventory
 
 VARIABLES = ("OCL_ICD_FILENAMES", "OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH")

@@ -1,6 +1,7 @@
 """AMD GPUs."""
 
-from ..._host import files, swallow
+from ..._host import files
+from ..._host.guest import swallow
 from ..._records import Build, Device, Inventory, Sign
 from .. import _masks, _missing
 from ..base import Backend, lacks_code

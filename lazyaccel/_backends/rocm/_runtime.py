@@ -4,7 +4,8 @@ import ctypes
 import os
 
 from ..._errors import InitError, LazyAccelError
-from ..._host import packages, swallow
+from ..._host import packages
+from ..._host.guest import swallow
 from ..._host.process import Process
 from ..._records import Sign
 from .. import _signs

@@ -5,8 +5,9 @@ Source: libhsakmt/src/topology.c in ROCm/rocm-systems, projects/rocr-runtime.
 
 import os
 
-from ..._host import files, hints, pci
+from ..._host import files, pci
 from ..._host.cache import cached, watch_variables
+from ..._host.guest import hints
 from ..._records import Device, Inventory
 from .. import _missing
 from ..base import DTYPES

@@ -6,7 +6,7 @@ from ctypes import byref, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from ..._errors import InitError, LazyAccelError
-from ..._host import swallow
+from ..._host.guest import swallow
 from ..._records import Record
 
 LOADER = "ze_loader.dll" if sys.platform == "win32" else "libze_loader.so.1"

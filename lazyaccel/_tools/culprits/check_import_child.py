@@ -22,8 +22,8 @@ from ..._defer._questions import listeners
 from ..._defer.switch import defer, is_on
 from ..._fork import stacks
 from ..._fork.tracker import tracker
-from ..._host import PACKAGE
 from ..._host.forks import may_import
+from ..._host.guest import PACKAGE
 from ..._host.process import Process
 from ..._records import Record
 from ..run import startup

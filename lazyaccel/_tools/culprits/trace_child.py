@@ -11,8 +11,8 @@ from ..._fork import stacks
 from ..._fork.advice import remedy
 from ..._fork.policy import is_lasting_fork
 from ..._fork.tracker import tracker
-from ..._host import swallow
 from ..._host.forks import after_fork
+from ..._host.guest import swallow
 from ..._records import Record
 from ..run import launch
 from . import cures, gates

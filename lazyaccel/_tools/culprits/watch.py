@@ -16,8 +16,8 @@ from ..._defer import importing
 from ..._errors import ForbiddenInitError
 from ..._fork import stacks
 from ..._fork.tracker import read_signs, tracker
-from ..._host import swallow
 from ..._host.forks import no_fork
+from ..._host.guest import swallow
 from ..._host.process import Process
 from ..._records import Record, Sign
 from ..vendors import Trap

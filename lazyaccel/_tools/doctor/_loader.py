@@ -17,7 +17,7 @@ from importlib import import_module
 
 from ..._backends.binary import Binary, DamagedError, Tables
 from ..._child import describe_exit, timeout
-from ..._host import debug, swallow
+from ..._host.guest import debug, swallow
 from ..._records import Record
 
 _FOUND = re.compile(r"^\t(?:(\S+) => )?(.+) \(0x[0-9a-f]+\)$", re.MULTILINE)

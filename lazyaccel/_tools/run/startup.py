@@ -5,7 +5,7 @@ import sys
 from _collections_abc import Container
 from _frozen_importlib_external import PathFinder  # Python has yet to load importlib.
 
-from ..._host import PACKAGE, load, swallow
+from ..._host.guest import PACKAGE, load, swallow
 
 #: Each variable with this prefix holds "module:function", and then one argument a line.
 CALL_PREFIX = "_LAZYACCEL_AT_START_"
