@@ -314,7 +314,7 @@ def test_help_shows_a_records_fields():
 
 
 def test_checkers_see_the_same_names_as_programs():
-    declared = {name: value for name, value in vars(_typed).items() if name[0] != "_"}
+    declared = {name: value for name, value in vars(_typed).items() if name[0].isalpha()}
     assert declared == {name: getattr(lazyaccel, name) for name in lazyaccel.__all__}
 
 
