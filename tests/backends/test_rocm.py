@@ -26,8 +26,8 @@ def test_devices_are_described_from_files(machine):
 def test_peers_are_the_other_cards_of_a_hive_whatever_the_mask(machine, monkeypatch):
     amd(machine, 6, partitions=2)
     for node in range(12):
-        properties = machine.root / f"{KFD_NODES}/{node + 1}/properties"
-        properties.write_text(f"{properties.read_text()}hive_id {(7, 9, 7, 9, 7, 0)[node // 2]}\n")
+        path, hive = f"{KFD_NODES}/{node + 1}/properties", (7, 9, 7, 9, 7, 0)[node // 2]
+        machine.write(path, f"{machine.read(path)}hive_id {hive}\n")
     monkeypatch.setenv(HIP, "5,2,10")
     found = [device.peers for device in lazyaccel.devices("rocm")]
     assert found == [(address(0), address(4)), (address(3),), ()]

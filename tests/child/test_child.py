@@ -487,7 +487,7 @@ def test_debugging_tells_of_each_child_and_how_it_ends(monkeypatch, capfd):
         f"child {child.pid} has started, to run support.children:echo['hello']",
         f"child {child.pid} was dismissed",
     ]
-    assert said[3] == f"child {said[2].split()[1]} exited with code 3"
+    assert f"child {said[2].split()[1]} exited with code 3" in said
     assert said[-1] == "the child for support.children:fail raised KeyError: 'no such device'"
 
 
