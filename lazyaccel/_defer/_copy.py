@@ -43,7 +43,7 @@ _posix: Any = sys.modules.get("posix")
 _signal: Any = import_module("_signal")
 _with_gil: Any = CAN_COPY and ctypes.PyDLL(None, use_errno=True)
 _SYS_CLONE = {"x86_64": 56, "aarch64": 220, "ppc64le": 120}
-_FUTEX_WAITS = ("0x80", "0x89", "0x189", "0x109")  # for a private lock, or for a thread's end
+_FUTEX_WAITS = (b"0x80", b"0x89", b"0x189", b"0x109")  # for a private lock, or for a thread's end
 _PR_SET_PDEATHSIG, _PR_GET_TID_ADDRESS = 1, 40
 _CLONE_CHILD_SETTID, _WALL = 0x1000000, 0x40000000
 _EXIT_GRACE = 5.0  # seconds, since a driver takes a while to let go of its GPUs
@@ -198,8 +198,9 @@ def _calls_if_blocked(pid: int) -> list[bytes]:
     """Each thread's system call, if the first waits for a lock with no time limit and none runs."""
     try:
         # "202 0x7faa828a8060 0x189 0x0 0x0 ...": the call's number, then its arguments.
-        words = Path(f"/proc/{pid}/syscall").read_text("ascii").split()
-        if len(words) < 5 or words[2] not in _FUTEX_WAITS or words[4] != "0x0":
+        # Decoding would import a codec, and importlib drops a signal handler's OSError.
+        words = Path(f"/proc/{pid}/syscall").read_bytes().split()
+        if len(words) < 5 or words[2] not in _FUTEX_WAITS or words[4] != b"0x0":
             return []
         calls = [(each / "syscall").read_bytes() for each in Path(f"/proc/{pid}/task").iterdir()]
     except OSError as error:
