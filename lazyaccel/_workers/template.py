@@ -427,7 +427,8 @@ def _instead(variables: Mapping[str, str]) -> dict[str, str | None]:
 
 
 class _Socket(socket.socket):
-    __del__ = socket.socket.close  # A program need not close a Process, so this gives no warning.
+    def __del__(self) -> None:
+        self.close()  # A program need not close a Process, so this gives no warning.
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:

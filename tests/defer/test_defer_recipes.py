@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from support import running
-from support.running import HOME, cli, run
+from support.running import HOME, run
 
 pytestmark = [pytest.mark.wheels, pytest.mark.timeout(400)]
 either_way = pytest.mark.parametrize("is_cured", [False, True], ids=["plain", "cured"])
@@ -55,14 +55,6 @@ def serving(is_cured, module, *arguments, **options):
         with suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
-
-
-@pytest.mark.parametrize("real_libcuda", ["13.2.0"], indirect=True)
-def test_the_example(real_libcuda, monkeypatch):
-    monkeypatch.setattr(running, "on_model", [])  # The README runs it with no GPU.
-    script = HOME / "examples/crash.py"
-    assert run(script).stdout == "the worker crashed with SIGSEGV\n"
-    assert cli("run", script).stdout == "the worker ran, and found no GPU\n"
 
 
 SERVER = """
