@@ -60,9 +60,9 @@ def test_every_module_and_listed_name_loads(tmp_path, kept, highest, first_gone)
 def test_simulate_needs_no_workers(tmp_path):
     code = """if True:
         import lazyaccel.testing
-        with lazyaccel.testing.simulate(cuda=2):
-            print(lazyaccel.device_count("cuda"), hasattr(lazyaccel, "Pool"))"""
-    assert run("-c", code, cwd=copy_without(["_workers"], tmp_path)).stdout == "2 False\n"
+        with lazyaccel.testing.simulate(cuda=2), lazyaccel.testing.simulate_hazard("cuda"):
+            print(lazyaccel.device_count(), lazyaccel.is_fork_safe(), hasattr(lazyaccel, "Pool"))"""
+    assert run("-c", code, cwd=copy_without(["_workers"], tmp_path)).stdout == "2 False False\n"
 
 
 @pytest.mark.full

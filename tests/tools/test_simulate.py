@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -281,15 +280,3 @@ def test_mig():
 def test_models_that_make_no_sense(wanted, words):
     with pytest.raises(ValueError, match=words), simulate(**wanted):
         pass
-
-
-@pytest.mark.slow
-def test_it_works_in_a_copy_without_the_workers(tmp_path):
-    ignored = shutil.ignore_patterns("_workers")
-    shutil.copytree(HOME / "lazyaccel", tmp_path / "lazyaccel", ignore=ignored)
-    code = """
-        import lazyaccel.testing
-        with lazyaccel.testing.simulate(cuda=3), lazyaccel.testing.simulate_hazard("cuda"):
-            show([hasattr(lazyaccel, "Pool"), lazyaccel.device_count(), lazyaccel.is_fork_safe()])
-    """
-    assert shown(code, cwd=tmp_path) == [False, 3, False]
