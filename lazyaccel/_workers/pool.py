@@ -353,8 +353,10 @@ class Worker(threading.Thread):
 
     def wait(self) -> None:
         """After Ctrl-C the wait is bounded: it may have left locked what this thread needs."""
+        while self.is_alive() and not self._aborted:
+            self.join(0.2)  # An endless wait would miss a Ctrl-C that comes just as it begins.
         if self.is_alive():
-            self.join(_TIME_TO_ABORT if self._aborted else None)
+            self.join(_TIME_TO_ABORT)
 
     def _settle(self, job: Job) -> None:
         try:

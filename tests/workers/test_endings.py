@@ -85,6 +85,21 @@ def test_ctrl_c_kills_a_worker_that_will_not_end(tmp_path):
     until(lambda: not is_running(worker))
 
 
+def test_shutdown_notices_a_ctrl_c_that_did_not_interrupt_its_wait(tmp_path):
+    code = f"""
+        import _thread, lazyaccel, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        pool = lazyaccel.Pool(1)
+        pool.submit(exec, {in_a_thread("saving")!r}).result()
+        try:
+            threading.Timer(0.2, _thread.interrupt_main).start()
+            pool.shutdown()
+        except KeyboardInterrupt:
+            show("interrupted")
+    """
+    assert shown(code, env=IMPORTABLE, cwd=tmp_path, timeout=30) == "interrupted"
+
+
 def test_a_program_that_a_job_has_started_outlives_the_pool():
     code = """
         start = "__import__('subprocess').Popen(['sleep', '60'], stdout=-3, stderr=-3).pid"
