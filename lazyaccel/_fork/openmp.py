@@ -12,7 +12,7 @@ from .._host.guest import hints, swallow
 from .._host.process import Process
 
 _FUTEX_WAIT_PRIVATE = 0x80
-_PATIENCE = 0.25  # seconds. OpenBLAS's threads spin for up to 0.1 before they sleep.
+PATIENCE = 0.25  # seconds. OpenBLAS's threads spin for up to 0.1 before they sleep.
 _PAUSE_SOFT = 1  # omp_pause_soft: end the workers, and keep the settings
 
 NAME = "GNU OpenMP"
@@ -31,7 +31,7 @@ def would_hang(process: Process, *, may_wait: bool) -> bool:
     """Whether a child that this process forked now could hang in its first parallel region."""
     if forks.is_deferring and _pauses(process) is not None:
         return False
-    return _has_workers(process, _PATIENCE if may_wait else 0)
+    return _has_workers(process, PATIENCE if may_wait else 0)
 
 
 def _pauses(process: Process) -> "list[hints.Any] | None":
@@ -41,9 +41,9 @@ def _pauses(process: Process) -> "list[hints.Any] | None":
     # Releasing a pool that was inherited would wait for workers that this process never had.
     if None in pauses or NAME in forks.lost_pools():
         return None
-    if not pauses or not process.forked_from() or any(_workers(process, _PATIENCE)):
+    if not pauses or not process.forked_from() or any(_workers(process, PATIENCE)):
         return pauses
-    return None if _has_workers(process, _PATIENCE) else []
+    return None if _has_workers(process, PATIENCE) else []
 
 
 def _has_workers(process: Process, patience: float, child: Process | None = None) -> bool:

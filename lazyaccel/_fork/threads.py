@@ -43,6 +43,8 @@ def before_fork() -> None:
 def _pools(*, may_wait: bool) -> set[str]:
     """Their owners. OSError if such a library is loaded, and the threads cannot be examined."""
     process, owners = Process(fork_was_seen=forks.was_seen()), set[str]()
+    if may_wait and sys.modules.keys() & forks.POOLING:
+        _let_threads_settle(process)
     try:
         owners.update(_named_pools(process))
     except OSError as error:
@@ -50,6 +52,14 @@ def _pools(*, may_wait: bool) -> set[str]:
         if sys.modules.keys() & forks.POOLING:
             raise
     return owners | {openmp.NAME} if openmp.would_hang(process, may_wait=may_wait) else owners
+
+
+def _let_threads_settle(process: Process) -> None:
+    """A new thread has no name of its own until it has run."""
+    try:
+        list(process.native_waits(openmp.PATIENCE))
+    except OSError as error:  # After setuid, only the names can be read.
+        swallow(error, strict=True)
 
 
 def _named_pools(process: Process, child: Process | None = None) -> Iterator[str]:
